@@ -1,0 +1,102 @@
+"""Calling a user's model: its inputs, its outputs, and leaving everything as it was found."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from netslim.errors import NetslimError
+
+Inputs = Tensor | tuple[Any, ...] | dict[str, Any]
+"""One call's arguments: a tensor, a tuple of positional arguments or a dict of keyword arguments."""
+
+Output = str | int | Callable[[Any], Tensor] | None
+"""Which part of a nested result counts: a key, an index, a function of it, or None for the main one."""
+
+
+def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Spell `inputs` as `(args, kwargs)`."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (tuple(inputs), {}) if isinstance(inputs, tuple | list) else ((inputs,), {})
+
+
+def call(model: Callable[..., Any], inputs: Inputs) -> Any:
+    args, kwargs = arguments(inputs)
+    return model(*args, **kwargs)
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """Every tensor in nested inputs or outputs, in order."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, function, tree)
+
+
+def rebatch(inputs: Any, size: int) -> Any:
+    """Cut or repeat a batch to `size` samples. Tensors with another leading size are not per sample."""
+    count = next((len(tensor) for tensor in tensors(inputs) if tensor.dim()), 0)
+    index = torch.arange(size) % max(count, 1)
+    return map_tensors(lambda tensor: tensor[index] if tensor.shape[:1] == (count,) else tensor, inputs)
+
+
+def pick(outputs: Any, output: Output = None) -> Tensor:
+    """The tensor that `output` selects; by default `logits` if there is one, else the first tensor."""
+    if callable(output):
+        return output(outputs)
+    if output is None and isinstance(outputs, Mapping) and "logits" in outputs:
+        output = "logits"
+    try:
+        if isinstance(output, int) and isinstance(outputs, Mapping):
+            outputs = list(outputs.values())
+        if isinstance(output, str) and not isinstance(outputs, Mapping):
+            return tensors(getattr(outputs, output))[0]
+        whole = output is None or (output == 0 and isinstance(outputs, Tensor))
+        return tensors(outputs if whole else outputs[output])[0]
+    except (AttributeError, IndexError, KeyError, TypeError) as error:
+        found = f"keys {list(outputs)}" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
+        raise NetslimError(
+            f"output={output!r} selects no tensor: the model returns {found}. "
+            "Pass output= a key, an index or a function of the model's result."
+        ) from error
+
+
+def move_to(model: object, tree: Any) -> Any:
+    """Put inputs on the model's device, and their floats in its precision."""
+    held = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
+    like = next((tensor for tensor in held if tensor.is_floating_point()), None)
+    if like is None:
+        return tree
+    return map_tensors(lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None), tree)
+
+
+@contextlib.contextmanager
+def evaluating(model: object) -> Iterator[None]:
+    """Eval mode without gradients. Each layer gets its own mode back afterwards."""
+    modes = {layer: layer.training for layer in model.modules()} if isinstance(model, nn.Module) else {}
+    try:
+        if isinstance(model, nn.Module):
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+@contextlib.contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Run on a private, seeded random state; the caller's is back afterwards."""
+    # Touching an unused GPU's generator would cost seconds and memory to start it.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
