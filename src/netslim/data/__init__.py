@@ -1,0 +1,6 @@
+"""Readers, and the one batch source that they all become."""
+
+from netslim.data.intake import as_source
+from netslim.data.source import Batch, Indices, Preprocessing, Source
+
+__all__ = ["Batch", "Indices", "Preprocessing", "Source", "as_source"]
