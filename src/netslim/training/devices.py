@@ -1,0 +1,105 @@
+"""Where a model runs and in what precision. Both follow rules, never timings, so that runs repeat."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from netslim.calls import map_tensors
+from netslim.errors import NetslimError, brief
+
+Device = str | torch.device | None
+
+# Below this many weights, casting them at each step costs more than bfloat16 saves.
+_BFLOAT16_WEIGHTS = 200_000
+
+
+def pick_device(device: Device = None) -> torch.device:
+    """The named device; by default CUDA, then MPS, then the CPU. Each `torchrun` rank gets its own GPU."""
+    if device in (None, "auto"):
+        mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ  # it has no collectives
+        device = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    try:
+        chosen = torch.device(device)  # type: ignore[arg-type]
+        if chosen == torch.device("cuda"):
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device()))
+        return torch.empty(0, device=chosen).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise NetslimError(
+            f'Cannot use device={device!r}: {brief(error)}. Leave it out, or pass "cpu", "cuda" or "mps".'
+        ) from error
+
+
+def first_float(model: object) -> Tensor:
+    """A tensor with the device and precision of the model's inputs."""
+    held = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
+    return next((tensor for tensor in held if tensor.is_floating_point()), torch.empty(0))
+
+
+def send(tree: Any, like: Tensor) -> Any:
+    """`calls.move_to` without its search through the model, which is too slow for each step."""
+    if isinstance(tree, Tensor):
+        return tree.to(like.device, like.dtype if tree.is_floating_point() else None)
+    return None if tree is None else map_tensors(lambda tensor: send(tensor, like), tree)
+
+
+def pick_precision(model: nn.Module, classifies: bool) -> str:
+    """bfloat16 where the hardware has it and the model is large enough; regression needs more digits."""
+    like = first_float(model)
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    if like.is_cuda:
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = (
+            like.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+        )
+    pays = native and classifies and like.dtype == torch.float32 and weights >= _BFLOAT16_WEIGHTS
+    return "bfloat16" if pays else str(like.dtype).removeprefix("torch.")
+
+
+@contextlib.contextmanager
+def placed(model: object, device: torch.device | None, widen: bool = False) -> Iterator[None]:
+    """Lend the model to `device`. With `widen`, 16-bit weights become float32, or small updates vanish."""
+    if not isinstance(model, nn.Module):
+        yield
+        return
+    home = first_float(model).device
+    dtypes = {name: tensor.dtype for name, tensor in _held(model).items()} if widen else {}
+    narrow = {name: dtype for name, dtype in dtypes.items() if dtype in (torch.float16, torch.bfloat16)}
+    moves = device not in (None, home)
+    try:
+        _cast(model, dict.fromkeys(narrow, torch.float32))
+        if moves:
+            model.to(device)
+        yield
+    finally:
+        if moves:
+            model.to(home)
+        if narrow:  # tensors that were added meanwhile, such as masks, follow the rest
+            dtypes = dict.fromkeys(_held(model), next(iter(narrow.values()))) | dtypes
+            _cast(model, dtypes)
+        refresh_masked(model)
+
+
+def refresh_masked(model: nn.Module) -> None:
+    """Torch's masks recompute `weight` only in a forward pass, and with a graph that `deepcopy` refuses."""
+    with torch.no_grad():
+        for layer in model.modules():
+            for hook in layer._forward_pre_hooks.values():
+                if isinstance(hook, prune.BasePruningMethod):
+                    hook(layer, ())
+
+
+def _held(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _cast(model: nn.Module, dtypes: dict[str, torch.dtype]) -> None:
+    for name, tensor in _held(model).items() if dtypes else ():
+        if name in dtypes and tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtypes[name])

@@ -1,0 +1,273 @@
+"""The one loop: epochs of steps, validation, the best weights, and stopping and resuming."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from netslim import display
+from netslim.calls import evaluating, map_tensors
+from netslim.errors import NetslimError
+from netslim.training import checkpoint, randomness
+from netslim.training.clock import Clock
+from netslim.training.devices import pick_device, pick_precision, placed
+from netslim.training.feed import Feed
+from netslim.training.history import Epoch, History, Score
+from netslim.training.layout import channels_last
+from netslim.training.objective import Objective
+from netslim.training.optimizers import Schedule, follow_parameters, make_optimizer
+from netslim.training.ranks import Ranks, join
+from netslim.training.rates import Rates, default_rates
+from netslim.training.scoring import Tally, forward_of, score_of
+from netslim.training.step import Step
+
+_READ_EVERY = 32  # steps; reading a loss makes the host wait for the device
+
+
+def fit(objective: Objective, clock: Clock) -> History:
+    """Train the objective's model in place. It comes back with its own device, layout and modes."""
+    model, recipe = objective.model, objective.recipe
+    device = pick_device(recipe.device)
+    ranks = join(device)
+    with contextlib.ExitStack() as stack:
+        if recipe.checkpoint is not None and ranks.rank == 0:
+            stack.enter_context(checkpoint.claimed(recipe.checkpoint))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if isinstance(recipe.optimizer, torch.optim.Optimizer):
+            stack.callback(follow_parameters, recipe.optimizer)
+        stack.enter_context(randomness.repeatable(recipe.seed, device))
+        stack.enter_context(placed(model, device, widen=True))
+        stack.enter_context(_training(model))
+        for callback in recipe.callbacks:
+            callback.start(model)
+            stack.callback(callback.finish, model)
+        stack.enter_context(objective.opened())
+        context = stack.enter_context(channels_last(model, objective.inputs, objective.result))
+        run = Run(objective, context, clock, ranks)
+        stack.callback(run.step.clear)
+        stack.callback(run.schedule.restore)
+        return run.finish()
+
+
+@contextlib.contextmanager
+def _training(model: nn.Module) -> Iterator[None]:
+    """Training mode with gradients, but for frozen batch norms that the user has set to eval."""
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        model.train()
+        for layer, training in modes.items():
+            norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
+            if norm and not training and (own := list(layer.parameters())) and not own[0].requires_grad:
+                layer.eval()
+        with torch.enable_grad():
+            yield
+    finally:
+        for layer in model.modules():
+            layer.training = modes.get(layer, modes[model])
+
+
+class Run:
+    """The state of one run; all of it goes into the checkpoint."""
+
+    def __init__(self, objective: Objective, context: Callable[[], Any], clock: Clock, ranks: Ranks) -> None:
+        self.objective, self.clock, self.ranks = objective, clock, ranks
+        self.model, self.recipe, self.device = objective.model, objective.recipe, objective.like.device
+        model, recipe = self.model, self.recipe
+        self.kept = self._weights()
+        """The best epoch's weights; until there is one, the last that are known to be sound."""
+        state = None
+        if recipe.checkpoint is not None:
+            self.identity = checkpoint.identity_of(recipe, objective.source, self.kept) | objective.identity()
+            state = checkpoint.load(recipe.checkpoint, self.identity)
+        self.rates = Rates(*state["rates"]) if state else default_rates(model)
+        if objective.smoothing is None:
+            objective.smoothing = 0.1 if self.rates.new else 0.0
+        precision = recipe.precision or pick_precision(model, objective.task.classifies)
+        self.history = History(device=str(self.device), precision=precision)
+        self.feed = Feed(objective.source, model, recipe, ranks, objective.like)
+        self.optimizer = make_optimizer(model, objective.helpers, self.rates, recipe)
+        self.schedule = Schedule(self.optimizer, recipe)
+        self.forward = forward_of(model, recipe.output, context)
+        self.done, self.fraction = 0, 0.0  # steps of this epoch; share of the run
+        self.tally, self.unread = Tally(), list[tuple[int, int, Tensor]]()
+        self.best_merit, self.validation_seconds = -math.inf, 0.0
+        self.random: dict[str, Any] | None = None
+        self.step = Step(objective, self.optimizer, context, precision, ranks)
+        if state:
+            self._resume(state)
+        follow_parameters(self.optimizer)
+        self.saved_at = clock.elapsed()
+
+    def finish(self) -> History:
+        history, recipe = self.history, self.recipe
+        try:
+            with display.progress("Training", 1.0, recipe.progress and self.ranks.rank == 0) as self.show:
+                while self.fraction < 1:
+                    self._epoch()
+        except KeyboardInterrupt:
+            history.interrupted = True
+            if recipe.on_interrupt == "raise":
+                raise
+        finally:
+            if history.best_epoch is not None or not self._sound():
+                self.model.load_state_dict(self.kept)
+        history.seconds = self.clock.elapsed()
+        return history
+
+    def _epoch(self) -> None:
+        recipe, history, feed = self.recipe, self.history, self.feed
+        number = len(history.epochs) + 1
+        randomness.seed_all(randomness.derive(recipe.seed, number, self.ranks.rank, 1), self.device)
+        batches = feed.epoch(number, self.done)
+        if self.random is not None:
+            randomness.set_random_state(self.random, self.device)
+            self.random = None
+        self.clock.start_steps()
+        while self.done < feed.steps and self.fraction < 1:
+            group = list(itertools.islice(batches, recipe.accumulate))
+            if not group:
+                raise NetslimError(
+                    f"{feed.source.name} ended early in epoch {number}. Give data that can be read again."
+                )
+            self._update(group)
+        self._read_losses()
+        self._close_epoch(number)
+        self._save()
+
+    def _update(self, group: list[Any]) -> None:
+        recipe, history = self.recipe, self.history
+        examples = [self.objective.prepare(indices, *batch) for indices, batch in group]
+        counts = [len(indices) for indices, _ in group]
+        weights = [count * self.ranks.count / self.feed.samples_in(self.done) for count in counts]
+        self.schedule.set(self.fraction)
+        figures = self.step(examples, weights, self.fraction)
+        self.schedule.advance()
+        self.done, history.steps = self.done + 1, history.steps + 1
+        self.unread += [(history.steps, *pair) for pair in zip(counts, figures, strict=True)]
+
+        by_steps = history.steps / (recipe.epochs * self.feed.steps) if recipe.epochs else 0.0
+        by_clock, overdue = self.clock.tick(self._reserve()), 0.0
+        if recipe.checkpoint is not None:
+            overdue = self.clock.elapsed() - self.saved_at - recipe.checkpoint_seconds
+        if recipe.seconds or recipe.checkpoint is not None:
+            by_clock, overdue = self.ranks.largest([by_clock, overdue], self.device)
+        self.fraction = max(self.fraction, by_steps, by_clock)
+        for callback in recipe.callbacks:
+            callback.after_step(self.model, self.fraction)
+        if self.device.type == "cpu" or history.steps % _READ_EVERY == 0 or overdue > 0:
+            self._read_losses()
+        if overdue > 0 and self.done < self.feed.steps and self.fraction < 1:
+            self._save()
+
+    def _reserve(self) -> float:
+        """Seconds to leave for the last validation. Before the first, a pass is taken as half a step."""
+        if self.objective.validation is None or self.validation_seconds:
+            return self.validation_seconds
+        steps = len(self.objective.validation) / (self.feed.size * self.recipe.accumulate)
+        return min(steps * self.clock.step / 2, (self.recipe.seconds or 0) / 2)
+
+    def _read_losses(self) -> None:
+        unread, self.unread = self.unread, []
+        rows = torch.stack([figures for *_, figures in unread]).tolist() if unread else []
+        failed = math.inf
+        for (step, count, _), (loss, *hits) in zip(unread, rows, strict=True):
+            self.tally.add(count, loss, hits)
+            failed = failed if math.isfinite(loss) else min(failed, step)
+        if (failed := -self.ranks.largest([-failed], self.device)[0]) < math.inf:
+            self._diverged(int(failed), "The loss")
+        if rows:
+            self.show(self.fraction, f"epoch {len(self.history.epochs) + 1}, loss {rows[-1][0]:.3f}")
+
+    def _diverged(self, step: int, what: str) -> None:
+        self.model.load_state_dict(self.kept)
+        rate = max(float(group["lr"]) for group in self.optimizer.param_groups)
+        cause = f"The likely cause is too high a rate ({rate:.2g}), so lower lr= or set clip="
+        if step == 1:
+            cause = "No weight had moved, so the data, the weights or the loss are at fault: check them"
+        raise NetslimError(
+            f"{what} became NaN or infinite at step {step}. {cause}. The model holds its last good weights."
+        )
+
+    def _close_epoch(self, number: int) -> None:
+        if not self._sound():
+            self._diverged(self.history.steps + 1, "A weight")
+        held = self._validate()
+        epoch = Epoch(number, self.clock.elapsed(), self.tally.score(self.ranks), held)
+        self.history.epochs.append(epoch)
+        self.done, self.tally = 0, Tally()
+        if held is None:
+            return
+        merit = _merit(held, self.recipe.metric)
+        if merit >= self.best_merit and all(each.settled(self.fraction) for each in self.recipe.callbacks):
+            self.kept, self.best_merit, self.history.best_epoch = self._weights(), merit, number
+
+    def _validate(self) -> Score | None:
+        if self.objective.validation is None:
+            return None
+        began = self.clock.elapsed()
+        with evaluating(self.model):
+            pairs = self.objective.held_out(self.forward, self.ranks)
+            score = score_of(pairs, self.objective.validation_loss, self.recipe.metric, self.ranks)
+        self.validation_seconds = self.clock.elapsed() - began
+        return score
+
+    def _sound(self) -> bool:
+        return bool(torch.stack([p.detach().sum().isfinite() for p in self.step.parameters]).all())
+
+    def _weights(self) -> dict[str, Any]:
+        return map_tensors(lambda tensor: tensor.to("cpu", copy=True), dict(self.model.state_dict()))
+
+    def _parts(self) -> dict[str, Any]:
+        """Everything with a state of its own."""
+        callbacks = {f"callback {type(each).__name__}": each for each in self.recipe.callbacks}
+        helpers = self.objective.helpers
+        return {
+            "model": self.model,
+            "helpers": helpers,
+            "optimizer": self.optimizer,
+            "schedule": self.schedule,
+        } | callbacks
+
+    def _save(self) -> None:
+        if self.recipe.checkpoint is None:
+            return
+        own = {"random": randomness.random_state(self.device), "tally": dataclasses.astuple(self.tally)}
+        state = {name: part.state_dict() for name, part in self._parts().items()} | {
+            "ranks": self.ranks.gather(own),
+            "kept": self.kept if self.history.best_epoch else None,
+            "rates": tuple(self.rates),
+            "history": self.history.to_dict(),
+            "place": (self.done, self.fraction, self.best_merit, self.clock.elapsed(), self.clock.setup),
+        }
+        if self.ranks.rank == 0:
+            checkpoint.save(self.recipe.checkpoint, self.identity, state)
+        self.saved_at = self.clock.elapsed()
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if name in state:
+                part.load_state_dict(state[name])
+        self.done, self.fraction, self.best_merit, elapsed, self.clock.setup = state["place"]
+        self.clock.resume(elapsed)
+        self.kept = state["kept"] or self._weights()
+        saved = state["history"]
+        self.history.steps, self.history.best_epoch = saved["steps"], saved["best_epoch"]
+        for epoch in saved["epochs"]:
+            scores = {part: epoch[part] and Score(**epoch[part]) for part in ("train", "validation")}
+            self.history.epochs.append(Epoch(**epoch | scores))
+        if self.done and self.ranks.rank < len(state["ranks"]):
+            own = state["ranks"][self.ranks.rank]
+            self.random, self.tally = own["random"], Tally(*own["tally"])
+
+
+def _merit(score: Score, metric: object) -> float:
+    """Higher is better."""
+    if metric == "loss" or (metric is None and score.top1 is None):
+        return -score.loss if score.loss is not None else math.nan
+    return score.top1 if score.metric is None else score.metric  # type: ignore[return-value]

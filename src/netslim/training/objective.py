@@ -1,0 +1,87 @@
+"""What the loop minimises. This one fits labels; distillation extends it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from netslim.calls import Inputs, pick
+from netslim.data import Source
+from netslim.training.augment import Augment
+from netslim.training.devices import first_float, send
+from netslim.training.losses import Task
+from netslim.training.ranks import Ranks
+from netslim.training.recipe import Recipe
+from netslim.training.scoring import Forward, probe, scoring_batch_size, widened
+
+
+class Example(NamedTuple):
+    """One batch on the model's device, with all that its loss needs."""
+
+    inputs: Inputs
+    labels: Tensor | None
+    share: Tensor | None = None
+    """Mixup's weight on `labels`; the rest goes to the labels of the sample before."""
+    taught: tuple[Tensor, ...] = ()
+    """A teacher's outputs, then its features."""
+
+
+class Objective:
+    def __init__(self, model: nn.Module, source: Source, validation: Source | None, recipe: Recipe) -> None:
+        self.model, self.source, self.validation, self.recipe = model, source, validation, recipe
+        self.helpers: nn.Module = nn.ModuleList()
+        """Layers that train beside the model and are then thrown away."""
+        self.smoothing, self.validation_loss = recipe.label_smoothing, recipe.loss
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Look at a few samples, once the model is on its device."""
+        self.like = first_float(self.model)
+        self.inputs, labels, self.result = probe(self.model, self.source)
+        self.outputs = widened(pick(self.result, self.recipe.output))
+        self.task = Task(self.outputs, labels, self.recipe.loss)
+        if labels is not None:
+            self.task.require_loss()
+        names = self.recipe.augmentations
+        self.augment = Augment(names, self.inputs, labels) if names else None
+        for source in (self.source, self.validation):
+            self.task.check(None if source is None else source.labels)
+        yield
+
+    def identity(self) -> dict[str, Any]:
+        """Settings beyond the recipe's that a resumed run must share."""
+        return {}
+
+    def prepare(self, indices: Tensor, inputs: Inputs, labels: Tensor | None) -> Example:
+        """The samples at `indices`, as the source gave them, made ready for a step."""
+        if self.source.labels is None:
+            self.task.check(labels)
+        inputs, labels = send(inputs, self.like), send(labels, self.like)
+        return Example(*self.augment(inputs, labels)) if self.augment else Example(inputs, labels)
+
+    def loss(self, outputs: Tensor, example: Example) -> Tensor:
+        assert example.labels is not None
+        loss = self.task.loss(outputs, example.labels, self.smoothing or 0.0)
+        if example.share is None:
+            return loss
+        other = self.task.loss(outputs, example.labels.roll(1, 0), self.smoothing or 0.0)
+        return torch.lerp(other, loss, example.share.to(loss.dtype))
+
+    def truth(self, example: Example) -> Tensor | None:
+        """What training accuracy is counted against."""
+        if example.labels is None or example.share is None:
+            return example.labels
+        return torch.where(example.share >= 0.5, example.labels, example.labels.roll(1, 0))
+
+    def held_out(self, forward: Forward, ranks: Ranks) -> Iterator[tuple[Tensor, Any]]:
+        """(outputs, labels) for this rank's share of the validation set."""
+        for _, batch in self.validation_batches(ranks):
+            yield forward(batch.inputs), batch.labels
+
+    def validation_batches(self, ranks: Ranks) -> Iterator[tuple[Tensor, Any]]:
+        assert self.validation is not None
+        order = torch.arange(len(self.validation))[ranks.rank :: ranks.count]
+        size = scoring_batch_size(self.validation) if self.recipe.batch_size >= 32 else self.recipe.batch_size
+        return zip(order.split(size), self.validation.batches(size, order), strict=False)

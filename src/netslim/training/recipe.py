@@ -1,0 +1,145 @@
+"""The options that `train` and `distill` share, checked when they are built."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from netslim.calls import Output
+from netslim.data import Batch
+from netslim.errors import NetslimError
+from netslim.files import PathLike
+from netslim.training.callbacks import Callback
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+Metric = str | Callable[[Tensor, Tensor], Tensor | float]
+"""One of `METRICS`, or a function of (outputs, labels) for which higher is better."""
+
+METRICS = ("top1", "top5", "loss")
+AUGMENTATIONS = ("crop", "flip", "mixup")
+_CHOICES = {
+    "optimizer": ("adamw", "adam", "sgd"),
+    "schedule": ("linear", "cosine", "constant"),
+    "precision": ("float32", "bfloat16"),
+    "on_interrupt": ("return", "raise"),
+}
+_COUNTS = ("epochs", "batch_size", "accumulate")
+_POSITIVE = ("seconds", "lr", "lr_factor", "clip", "checkpoint_seconds")
+_SHARES = ("warmup", "label_smoothing", "momentum")
+_WEIGHTS = ("weight_decay", "l1", "l2")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """docs/training.md describes each option. None means that a rule chooses."""
+
+    epochs: int | None = None
+    seconds: float | None = None
+    batch_size: int = 64
+    accumulate: int = 1
+    optimizer: str | Optimizer | Callable[..., Optimizer] = "adamw"
+    lr: float | None = None
+    lr_factor: float = 1.0
+    momentum: float = 0.9
+    weight_decay: float | None = None
+    schedule: str | Callable[[float], float] | LRScheduler | None = None
+    warmup: float | None = None
+    clip: float | None = None
+    loss: Loss | None = None
+    metric: Metric | None = None
+    label_smoothing: float | None = None
+    l1: float = 0.0
+    l2: float = 0.0
+    penalty: Callable[[nn.Module], Tensor] | None = None
+    augment: str | Sequence[str] | Callable[[Batch], Batch] = ()
+    callbacks: Sequence[Callback] = ()
+    checkpoint: PathLike | None = None
+    checkpoint_seconds: float = 60.0
+    seed: int = 0
+    device: str | torch.device | None = None
+    precision: str | None = None
+    compile: bool = False
+    cuda_graphs: bool = True
+    output: Output = None
+    progress: bool = True
+    on_interrupt: str = "return"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
+        check_choice("metric", self.metric, METRICS)
+        for name in self.augmentations:
+            check_choice("augment", name, AUGMENTATIONS)
+        for name in _COUNTS:
+            check_number(name, getattr(self, name), "a whole number from 1", _is_count)
+        for name in _POSITIVE:
+            check_number(name, getattr(self, name), "a number above 0", lambda value: value > 0)
+        for name in _SHARES:
+            check_number(name, getattr(self, name), "a share from 0 to 1", lambda value: 0 <= value <= 1)
+        for name in _WEIGHTS:
+            check_number(name, getattr(self, name), "a number from 0", lambda value: value >= 0)
+        check_number("seed", self.seed, "a whole number from 0", lambda value: _is_count(value + 1))
+        self._check_objects()
+
+    def _check_objects(self) -> None:
+        for name in ("loss", "penalty"):
+            if (value := getattr(self, name)) is not None and (
+                not callable(value) or isinstance(value, type)
+            ):
+                raise NetslimError(f"{name}={value!r} is no function. Pass one, or a module's instance.")
+        listed = isinstance(self.callbacks, Sequence)
+        if not listed or not all(isinstance(callback, Callback) for callback in self.callbacks):
+            raise NetslimError("callbacks= takes a list of netslim.training.Callback. Subclass it.")
+        if isinstance(self.optimizer, Optimizer) and (self.lr, self.weight_decay) != (None, None):
+            raise NetslimError("The optimizer has its own lr and weight_decay. Set them there, not here.")
+        if isinstance(self.schedule, LRScheduler) and self.schedule.optimizer is not self.optimizer:
+            raise NetslimError("schedule= belongs to another optimizer. Pass that one as optimizer=.")
+
+    @property
+    def augmentations(self) -> Sequence[str]:
+        """The names of the built-in augmentations that are on."""
+        if callable(self.augment):
+            return ()
+        return self.augment.replace(",", " ").split() if isinstance(self.augment, str) else self.augment
+
+
+def recipe_for(model: object, options: Mapping[str, Any]) -> Recipe:
+    """The user's options, over the model's `training_defaults(given)` if it has them, over ours."""
+    if not isinstance(model, nn.Module):
+        raise NetslimError(
+            f"A {type(model).__name__} cannot be trained. Pass a torch.nn.Module, or load a .pt2 file."
+        )
+    known = [field.name for field in dataclasses.fields(Recipe)]
+    if unknown := sorted(options.keys() - known):
+        close = difflib.get_close_matches(unknown[0], known, 1)
+        remedy = f"Did you mean {close[0]}=?" if close else f"The options are {', '.join(known)}."
+        raise NetslimError(f"Training has no option {unknown[0]}=. {remedy}")
+    given = {name: value for name, value in options.items() if value is not None}
+    recipe = Recipe(**given)
+    if hasattr(model, "training_defaults"):
+        defaults = dict(model.training_defaults(given))  # type: ignore[operator]
+        if "seconds" in given:
+            defaults.pop("epochs", None)
+        recipe = Recipe(**defaults | given)
+    return recipe if recipe.epochs or recipe.seconds else dataclasses.replace(recipe, epochs=3)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if isinstance(value, str) and value not in choices:
+        raise NetslimError(f"{name}={value!r} is not known. Choose from {', '.join(choices)}.")
+
+
+def check_number(name: str, value: Any, wanted: str, holds: Callable[[Any], bool]) -> None:
+    if value is not None and not (isinstance(value, Real) and math.isfinite(value) and holds(value)):
+        raise NetslimError(f"{name}={value!r} is out of range. Give {wanted}.")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) >= 1

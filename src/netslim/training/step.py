@@ -1,0 +1,95 @@
+"""One update: forward, loss, backward and the optimizer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from netslim.calls import call, pick
+from netslim.errors import NetslimError, brief
+from netslim.training.losses import penalty_of
+from netslim.training.objective import Example, Objective
+from netslim.training.ranks import Ranks
+from netslim.training.scoring import widened
+
+
+class _Measured(nn.Module):
+    """The model with its loss, as one module, so that DistributedDataParallel sees all that is trained."""
+
+    def __init__(self, objective: Objective, context: Callable[[], Any], precision: str) -> None:
+        super().__init__()
+        self.model, self.helpers, self.objective = objective.model, objective.helpers, objective
+        self.context, self.penalty = context, penalty_of(objective.model, objective.recipe)
+        self.run: Callable[..., Any] = functools.partial(call, self.model)
+        if objective.recipe.compile:
+            self.run = torch.compile(self.run)
+        # Autocast's cache of weights would outlive a CUDA graph's capture.
+        lowered = functools.partial(torch.autocast, objective.like.device.type, torch.bfloat16, True, False)
+        self.autocast: Callable[[], Any] = lowered if precision == "bfloat16" else contextlib.nullcontext
+
+    def forward(self, example: Example) -> tuple[Tensor, Tensor]:
+        """What to minimise, and the figures to report: the loss, then `Task.hits` if there are classes."""
+        objective = self.objective
+        with self.autocast(), self.context():
+            result = self.run(example.inputs)
+        outputs = widened(pick(result, objective.recipe.output))
+        loss = objective.loss(outputs, example)
+        total = loss if self.penalty is None else loss + self.penalty()
+        figures, truth = total.detach().float()[None], objective.truth(example)
+        if truth is not None and objective.task.classifies:
+            figures = torch.cat([figures, objective.task.hits(outputs.detach(), truth)])
+        return total, figures
+
+
+class Step:
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: Optimizer,
+        context: Callable[[], Any],
+        precision: str,
+        ranks: Ranks,
+    ) -> None:
+        self.model, self.recipe, self.optimizer = objective.model, objective.recipe, optimizer
+        self.measured: Any = _Measured(objective, context, precision)
+        self.parameters = [parameter for parameter in self.measured.parameters() if parameter.requires_grad]
+        self.unsynced: Callable[[], Any] = contextlib.nullcontext
+        if ranks.count > 1:
+            self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
+            self.unsynced = self.measured.no_sync
+
+    def __call__(
+        self, examples: Sequence[Example], weights: Sequence[float], fraction: float
+    ) -> list[Tensor]:
+        """Update the weights from these batches, each with its weight. Returns each one's figures."""
+        self.clear()
+        figures = []
+        for example, weight in zip(examples, weights, strict=True):
+            with contextlib.nullcontext() if example is examples[-1] else self.unsynced():
+                figures.append(self._gradients(example, weight))
+        if self.recipe.clip:
+            nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip)
+        for callback in self.recipe.callbacks:
+            callback.before_step(self.model, fraction)
+        self.optimizer.step()
+        return figures
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _gradients(self, example: Example, weight: float) -> Tensor:
+        try:
+            loss, figures = self.measured(example)
+            (loss if weight == 1 else loss * weight).backward()
+        except torch.OutOfMemoryError as error:
+            raise NetslimError(
+                f"A batch of {self.recipe.batch_size} does not fit in memory: {brief(error)}. "
+                "Lower batch_size=, and raise accumulate= to match."
+            ) from error
+        return figures
