@@ -2,5 +2,6 @@
 
 from netslim.data.intake import as_source
 from netslim.data.source import Batch, Indices, Preprocessing, Source
+from netslim.data.validate import check
 
-__all__ = ["Batch", "Indices", "Preprocessing", "Source", "as_source"]
+__all__ = ["Batch", "Indices", "Preprocessing", "Source", "as_source", "check"]

@@ -1,32 +1,245 @@
 """Every form of data that users pass, turned into one source."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import data as torch_data
 
-from netslim.data import pixels
-from netslim.data.arrays import Arrays, as_tensor, as_tensors
-from netslim.data.source import Batch, Mapped, Source
+from netslim.calls import tensors
+from netslim.data import images, paths, probe, splits
+from netslim.data.arrays import Arrays, as_tensors
+from netslim.data.collate import Collate
+from netslim.data.datasets import Cached, Indexed, Listed, Stream, is_batch, unbatch
+from netslim.data.labels import read_labels, vocabulary
+from netslim.data.prepare import prepare, refuse_nan
+from netslim.data.source import Batch, Raw, Source
+from netslim.data.transforms import repeats, same, transformed
+from netslim.errors import NetslimError, brief
+
+CACHE_BYTES = 2**30
 
 
 def as_source(
-    data: Any, *, transform: Callable[[Any], Any] | None = None, split: str = "train", model: Any = None
+    data: Any,
+    *,
+    transform: Callable[[Any], Any] | None = None,
+    split: str = "train",
+    model: Any = None,
+    learning: bool = False,
 ) -> Source:
-    """`data` as a source of batches that are ready for `model`. A source passes through."""
+    """`data` as a source of batches that are ready for `model`. A source passes through.
+
+    `transform` takes one sample's inputs and replaces the model's own preprocessing. `split` chooses the
+    part of data that has several. A model that is `learning` takes on the data's class names and scale.
+    """
+    name = "the data"
+    if isinstance(data, str | os.PathLike):
+        data, name = paths.read(data, split)
+    elif isinstance(data, Mapping) and data and all(splits.named(str(key)) for key in data):
+        data = splits.choose({splits.named(str(key)): part for key, part in data.items()}, split, name)[1]
     if isinstance(data, Source):
         return data
-    if isinstance(data, Mapping):
-        inputs, labels = {key: data[key] for key in data if key != "labels"}, data.get("labels")
+
+    record = dict(getattr(model, "preprocessing", None) or {})
+    channels = record.get("channels") or probe.image_channels(model)
+    decoding = record | ({"channels": channels} if channels else {})
+    collate = Collate(name, decoding, probe.argument_names(model), probe.arity(model), transform)
+    with probe.private_random():
+        try:
+            source = _open(data, collate)
+            head = _head(source)
+        except NetslimError:
+            raise
+        except Exception as error:  # from the user's data set or transform
+            raise NetslimError(
+                f"Reading the first samples of {name} raised {type(error).__name__}: {brief(error)}. "
+                "Check the data set, and that a transform takes one sample's inputs."
+            ) from error
+        if transform and not _raw_pixels(head.inputs):
+            kept = {key: record[key] for key in ("classes", "class_ids", "tokenizer") if key in record}
+            record = kept | {"transform": " ".join(repr(transform).split())}
+        return prepare(source, head, model, record, learning and name == "the data", learning)
+
+
+def _raw_pixels(inputs: Any) -> bool:
+    return isinstance(inputs, Tensor) and inputs.dtype == torch.uint8
+
+
+def _head(source: Source) -> Batch:
+    """Enough samples to tell their range and their labels' form."""
+    if source.lazy:
+        return source.head(16)
+    size = sum(tensor.nbytes for tensor in tensors(source.head(1)))
+    count = min(len(source), max(2**20 // max(size, 1), 8))
+    return source.take(torch.linspace(0, len(source) - 1, count, dtype=torch.float64).long())
+
+
+def _open(data: Any, collate: Collate) -> Source:
+    if isinstance(data, Raw):
+        return _from_parts(data, collate)
+    if isinstance(data, torch_data.DataLoader):
+        return _from_loader(data, collate)
+    if isinstance(data, Mapping) or _is_array(data) or _is_pair(data):
+        return _from_parts(Raw(*collate.separate(data)), collate)
+    if isinstance(data, Iterator):
+        data = list(data)  # it can be read only once, and every verb reads more often
+    if isinstance(data, torch_data.IterableDataset) or not hasattr(data, "__getitem__"):
+        if not isinstance(data, Iterable):
+            raise NetslimError(
+                f"Cannot use a {type(data).__name__} as data. Pass (inputs, labels), inputs alone, a Dataset, "
+                "a DataLoader, a path or a data set's name."
+            )
+        return _from_stream(data, collate, {})
+    if isinstance(data, list | tuple) and data and is_batch(data[0], collate):
+        data = [sample for batch in data for sample in unbatch(batch)]
+    return _from_dataset(data, collate, {})
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, Image.Image)
+
+
+def _is_pair(data: Any) -> bool:
+    """Whether this is `(inputs, labels)`, rather than a few samples. Loaders yield such pairs as lists."""
+    if isinstance(data, list) and len(data) == 2 and all(map(_is_array, data)):
+        return len(data[0]) == len(data[1]) and data[0].shape != data[1].shape
+    return isinstance(data, tuple) and bool(data) and not isinstance(data[0], str)
+
+
+def _refuse_empty(empty: bool, name: str) -> None:
+    if empty:
+        raise NetslimError(f"There are no samples in {name}. Give at least one.")
+
+
+def _from_parts(raw: Raw, collate: Collate) -> Source:
+    inputs, labels, classes, by_name = raw.inputs, None, raw.classes, False
+    if raw.labels is not None:
+        labels, classes, by_name = read_labels(raw.labels, classes, collate.name)
+    if isinstance(inputs, Mapping) and any(map(_is_listed, inputs.values())):
+        inputs = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
+    source: Source
+    if _is_listed(inputs):
+        source = Listed(list(inputs) if _is_array(inputs) else inputs, labels, collate)
+        _settle_channels(source.items, collate)
+        source.repeatable = not collate.transform or repeats(lambda: source.head(4))
     else:
-        inputs, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
-    source = Arrays(as_tensors(inputs, "the data"), None if labels is None else as_tensor(labels, "labels"))
-    source.preprocessing = dict(getattr(model, "preprocessing", None) or {})
-    source.classes = source.preprocessing.get("classes")
-    if not isinstance(source.inputs, torch.Tensor) or source.inputs.dtype != torch.uint8:
-        return source
-    record = {"layout": "NCHW", "divisor": 255, "mean": [0.0], "std": [1.0]} | source.preprocessing
-    convert = pixels.Normalise(record, pixels.layout_of(source.inputs, record))
-    labels = None if source.labels is None else source.labels.long()
-    source.labels = labels
-    return Mapped(source, lambda batch: Batch(convert(batch[0]), batch.labels), preprocessing=record)
+        source = Arrays(as_tensors(inputs, collate.name), labels, collate.name)
+        _refuse_empty(not len(source) or not all(map(Tensor.numel, tensors(source.inputs))), collate.name)
+    refuse_nan(Batch(getattr(source, "inputs", ()), labels), collate.name, whole=True)
+    source.classes, source.by_name = classes, by_name
+    if collate.transform and isinstance(source, Arrays):
+        return transformed(source, collate.transform, dataclasses.replace(collate, transform=None))
+    return source
+
+
+def _is_listed(inputs: Any) -> bool:
+    """Whether these are inputs that must be converted one by one: text, images, or rows of unequal length."""
+    if not (isinstance(inputs, list) or _is_array(inputs)) or isinstance(inputs, Tensor) or not len(inputs):
+        return False
+    if not isinstance(inputs, list):
+        return np.ndim(inputs) == 1 and isinstance(next(iter(inputs)), str)
+    if isinstance(inputs[0], str | os.PathLike | Image.Image | Mapping | tuple):
+        return True
+    return hasattr(inputs[0], "__len__") and len({np.shape(row) for row in inputs}) > 1
+
+
+def _settle_channels(first: Iterable[Any], collate: Collate) -> None:
+    """Where the model does not say, images are grey if the first ones all are."""
+    found = [collate.content(item) for item in itertools.islice(first, 16)]
+    pictures = [item for item in found if isinstance(item, images.ImageFile | Image.Image)]
+    if pictures and "channels" not in collate.record:
+        grey = all(images.open_image(picture, None).mode == "L" for picture in pictures)
+        collate.record = collate.record | {"channels": 1 if grey else 3}
+
+
+def _from_loader(loader: Any, collate: Collate) -> Source:
+    """A loader's data set, `collate_fn`, subset and workers count. Its batch size and order do not."""
+    options = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+    workers = {key: getattr(loader, key) for key in options} if loader.num_workers else {}
+    if loader.batch_sampler is None:  # the data set makes its own batches
+        return _from_stream(loader, collate, {})
+    transform = None
+    if loader.collate_fn is not torch_data.default_collate:
+        transform, collate.transform, collate.custom = collate.transform, None, loader.collate_fn
+    source: Source
+    if isinstance(loader.dataset, torch_data.IterableDataset):
+        source = _from_stream(loader.dataset, collate, workers)
+    else:
+        source = _from_dataset(loader.dataset, collate, workers)
+        # The loop shuffles and shards for itself. Any other sampler may be what keeps two splits apart.
+        whole = (torch_data.SequentialSampler, torch_data.RandomSampler, torch_data.DistributedSampler)
+        if loader.batch_size is None:
+            source = source.subset(sorted(place for batch in loader.batch_sampler for place in batch))
+        elif not isinstance(loader.sampler, whole):
+            source = source.subset(sorted(loader.sampler))
+        _refuse_empty(not len(source), collate.name)
+    return transformed(source, transform, dataclasses.replace(collate, custom=None)) if transform else source
+
+
+def _from_dataset(dataset: Any, collate: Collate, workers: Mapping[str, Any]) -> Source:
+    if not hasattr(dataset, "__len__"):
+        return _from_stream(dataset, collate, {})
+    _refuse_empty(not len(dataset), collate.name)
+    if type(dataset) is torch_data.Subset:
+        return _from_dataset(dataset.dataset, collate, workers).subset(dataset.indices)
+    if type(dataset) is torch_data.TensorDataset and not collate.custom:
+        return _from_parts(Raw(*collate.separate(dataset.tensors)), collate)
+    source = Indexed(dataset, collate, workers)
+    _describe(source, dataset, lambda: (dataset[place] for place in range(len(dataset))))
+    source.repeatable = repeats(lambda: source.head(4))
+    first = source.head(16)
+    targets = getattr(dataset, "targets", None)  # torchvision's data sets list their labels
+    if (
+        isinstance(targets, list | Tensor | np.ndarray)
+        and len(targets) == len(dataset)
+        and not source.by_name
+    ):
+        plain = getattr(dataset, "target_transform", None) is None and first.labels is not None
+        if plain and np.array_equal(targets[:16], first.labels):
+            source.labels = torch.as_tensor(targets)
+    # A data set that converts one array of its own, sample by sample, need not do so at every epoch.
+    held = isinstance(getattr(dataset, "data", None), Tensor | np.ndarray) and not collate.custom
+    size = sum(tensor[0].nbytes for tensor in tensors(first)) * len(dataset)
+    return Cached(source, first) if held and source.repeatable and size <= CACHE_BYTES else source
+
+
+def _unchanged(sample: Any) -> Any:
+    return sample
+
+
+def _from_stream(iterable: Any, collate: Collate, workers: Mapping[str, Any]) -> Source:
+    if workers:
+        iterable = torch_data.DataLoader(iterable, batch_size=None, collate_fn=_unchanged, **workers)
+    first = next(iter(iterable), None)
+    _refuse_empty(first is None, collate.name)
+    batched = not collate.custom and is_batch(first, collate)
+    source = Stream(
+        lambda: itertools.chain.from_iterable(map(unbatch, iterable)) if batched else iterable, collate
+    )
+    _describe(source, iterable, source.samples)
+    source.reshuffles = not same(source.head(16), source.head(16))
+    return source
+
+
+def _describe(source: Indexed | Stream, dataset: Any, samples: Callable[[], Iterable[Any]]) -> None:
+    """Find the class names, from torchvision's `classes`, Hugging Face's `features` or the labels."""
+    collate = source.collate
+    features = getattr(dataset, "features", None)
+    column = collate.separate(features)[1] if isinstance(features, Mapping) else None
+    names = getattr(column, "names", None) or getattr(dataset, "classes", None)
+    if isinstance(names, list | tuple) and getattr(dataset, "target_transform", None) is None:
+        source.classes = [str(name) for name in names]
+    if collate.custom:
+        return
+    _settle_channels((collate.separate(sample)[0] for sample in samples()), collate)
+    if isinstance(collate.separate(next(iter(samples())))[1], str):
+        source.by_name = source.classes is None
+        source.classes = source.classes or vocabulary(collate.separate(sample)[1] for sample in samples())
+        collate.classes = source.classes

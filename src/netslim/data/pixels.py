@@ -14,6 +14,17 @@ LAYOUTS = ("NCHW", "NHWC", "NHW", "flat")
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow converts to grey
 
 
+def _flat_shape(length: int, record: Preprocessing) -> tuple[int, ...] | None:
+    """(C, H, W) of the image in a row of `length` values: the record's, or else a grey square."""
+    side = math.isqrt(length)
+    shape = (record.get("channels", 1), *record.get("size", (side, side)))
+    return shape if math.prod(shape) == length and length >= 64 else None
+
+
+def may_be_images(inputs: Tensor, record: Preprocessing) -> bool:
+    return inputs.dim() in (3, 4) or (inputs.dim() == 2 and _flat_shape(inputs.shape[1], record) is not None)
+
+
 def layout_of(images: Tensor, record: Preprocessing) -> str:
     """How a batch of images is stored."""
     if images.dim() != 4:
@@ -23,19 +34,17 @@ def layout_of(images: Tensor, record: Preprocessing) -> str:
 
 
 def to_planes(images: Tensor, layout: str, record: Preprocessing) -> Tensor:
-    """A view of images stored in `layout` as (N, C, H, W). Flat rows of unknown size become (N, 1, 1, W)."""
+    """A view of images stored in `layout` as (N, C, H, W)."""
     if layout == "flat":
-        shape = (record.get("channels", 1), *record.get("size", ()))
-        known = "size" in record and math.prod(shape) == images.shape[1]
-        return images.unflatten(1, shape if known else (1, 1, -1))
+        return images.unflatten(1, _flat_shape(images.shape[1], record) or (1, 1, -1))
     return images.permute(0, 3, 1, 2) if layout == "NHWC" else images[:, None] if layout == "NHW" else images
 
 
-def from_planes(planes: Tensor, layout: str) -> Tensor:
-    """A float32 copy in `layout`, with plain strides: channels-last ones break models that call `view`."""
+def from_planes(planes: Tensor, layout: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A copy in `layout`, with plain strides: channels-last ones break models that call `view`."""
     if layout == "NHWC":
         planes = planes.permute(0, 2, 3, 1)
-    images = torch.empty(planes.shape, dtype=torch.float32).copy_(planes)
+    images = torch.empty(planes.shape, dtype=dtype).copy_(planes)
     return images.flatten(1) if layout == "flat" else images.squeeze(1) if layout == "NHW" else images
 
 
@@ -72,15 +81,15 @@ def fit(planes: Tensor, record: Preprocessing) -> Tensor:
 class Normalise:
     """`(pixels / divisor - mean) / std` on a batch, as one copy and two passes in place."""
 
-    def __init__(self, record: Preprocessing, stored: str, peak: float = 255.0) -> None:
-        self.record, self.stored, self.layout = record, stored, record["layout"]
+    def __init__(self, record: Preprocessing, stored: str, peak: float, resize: bool) -> None:
+        self.record, self.stored, self.layout, self.resize = record, stored, record["layout"], resize
         mean, std = (torch.tensor(record[key], dtype=torch.float64) for key in ("mean", "std"))
         self.gain = (255 / peak / record["divisor"] / std).float().view(-1, 1, 1)
         self.shift = (-mean / std).float().view(-1, 1, 1)
 
     def __call__(self, images: Tensor) -> Tensor:
         planes = to_planes(images, self.stored, self.record)
-        if "resize" in self.record:
+        if self.resize:
             planes = fit(planes if planes.dtype == torch.uint8 else planes.float(), self.record)
         if not {len(self.gain), len(self.shift)} <= {1, planes.shape[1]}:
             raise NetslimError(

@@ -20,6 +20,15 @@ class Batch(NamedTuple):
     labels: Tensor | None
 
 
+class Raw(NamedTuple):
+    """What a file holds, in the forms that a user could have passed."""
+
+    inputs: Any
+    labels: Any = None
+    classes: list[str] | None = None
+    """For numeric labels, their names. For labels that are names, more classes that other splits have."""
+
+
 class Source(abc.ABC):
     """Samples that come out in batches, on the CPU. A subclass gives `__len__` and `take`."""
 
@@ -34,6 +43,12 @@ class Source(abc.ABC):
     """Whether sample i has the same inputs at each read."""
     streamed: bool = False
     """Whether reading only goes forwards, so that `take` and the first `len` each cost a pass."""
+    reshuffles: bool = False
+    """Whether a stream's samples differ from pass to pass, so that a position names no sample."""
+    by_name: bool = False
+    """Whether the labels are only places in `classes`, in an order that no one chose."""
+    lazy: bool = False
+    """Whether samples are read on demand, so that a faulty one has not been seen yet."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -51,10 +66,16 @@ class Source(abc.ABC):
 
     def sample(self, count: int, seed: int = 0) -> "Source":
         """At most `count` samples, drawn without replacement."""
-        return self.subset(shuffled(len(self), seed)[:count])
+        index = shuffled(len(self), seed)[:count]
+        return self.subset(index.sort().values if self.streamed else index)
 
     def split(self, share: float, seed: int = 0) -> tuple["Source", "Source"]:
         """`(rest, held_out)`, with `share` of the samples held out and at least one in each."""
+        if self.reshuffles:
+            raise NetslimError(
+                f"Cannot hold out a share of {self.name}: it yields other samples at each pass, so held-out "
+                "ones would be trained on. Pass separate data as validation=."
+            )
         if not 0 < share < 1 or len(self) < 2:
             raise NetslimError(
                 f"Cannot hold out {share} of the {len(self)} samples in {self.name}. "
@@ -69,6 +90,8 @@ class Source(abc.ABC):
 
     def example(self, size: int = 1) -> Inputs:
         """The inputs of the first `size` samples, repeated if there are fewer."""
+        if self.streamed:
+            return rebatch(self.head(size).inputs, size)
         return self.take([index % len(self) for index in range(size)]).inputs
 
     def unlabelled(self) -> "Source":
@@ -84,7 +107,7 @@ class View(Source):
 
     def __init__(self, base: Source, **changes: Any) -> None:
         self.base = base
-        for key in ("name", "labelled", "labels", "classes", "preprocessing", "repeatable", "streamed"):
+        for key in Source.__annotations__:
             setattr(self, key, changes.get(key, getattr(base, key)))
 
 
@@ -121,18 +144,6 @@ class Mapped(View):
 
     def head(self, count: int) -> Batch:
         return self.convert(self.base.head(count))
-
-    def example(self, size: int = 1) -> Inputs:
-        return rebatch(self.head(size).inputs, size) if self.streamed else super().example(size)
-
-    # The base knows best how to select from itself: a stream does so in its own way.
-    def subset(self, indices: Indices) -> Source:
-        return self._over(self.base.subset(indices), indices)
-
-    def _over(self, base: Source, indices: Indices) -> Source:
-        labels = None if self.labels is None else self.labels[as_index(indices)]
-        kept = {"labelled": self.labelled, "classes": self.classes, "preprocessing": self.preprocessing}
-        return Mapped(base, self.convert, labels=labels, repeatable=self.repeatable, **kept)
 
 
 def as_index(indices: Indices) -> Tensor:

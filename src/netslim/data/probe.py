@@ -1,0 +1,69 @@
+"""What can be learnt about the inputs that a model wants, by looking at it and by calling it."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from netslim.calls import Inputs, call, evaluating, map_tensors, move_to, seeded
+
+
+@contextlib.contextmanager
+def private_random() -> Iterator[None]:
+    """`seeded`, which also covers the two other global generators that augmentations draw from."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with seeded():
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def random_state() -> tuple[Any, ...]:
+    """A value that changes whenever something draws from a global generator."""
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+
+
+def run(model: Any, inputs: Inputs) -> Any:
+    """The model's result, leaving the model, the inputs and the random state as they were."""
+    with seeded(), evaluating(model):
+        return call(model, move_to(model, map_tensors(torch.clone, inputs)))
+
+
+def _parameters(model: Any) -> list[inspect.Parameter]:
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    try:
+        found = inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters
+    except (TypeError, ValueError):
+        return []
+    return [each for each in found.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def argument_names(model: Any) -> list[str]:
+    return [parameter.name for parameter in _parameters(model)]
+
+
+def arity(model: Any) -> int:
+    """How many arguments the model needs, or 0 if it does not say."""
+    return sum(parameter.default is parameter.empty for parameter in _parameters(model))
+
+
+def layers(model: Any, *kinds: type[nn.Module]) -> list[Any]:
+    return (
+        [each for each in model.modules() if isinstance(each, kinds)] if isinstance(model, nn.Module) else []
+    )
+
+
+def image_channels(model: Any) -> int | None:
+    """The channels that the model's first convolution reads, if they could be an image's."""
+    counts = [layer.in_channels for layer in layers(model, nn.Conv2d)[:1]]
+    return next((count for count in counts if count in (1, 3, 4)), None)
