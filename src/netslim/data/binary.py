@@ -30,7 +30,7 @@ _CIFAR_RECORD = 1 + 3 * 32 * 32
 def _limit(size: int, path: Path) -> None:
     if size > MAX_BYTES or size > max(2**30, MAX_RATIO * path.stat().st_size):
         raise NetslimError(
-            f"{path} claims to hold {size / 2**30:,.1f} GiB, which is over the limit of {MAX_BYTES // 2**30} GiB or "
+            f"{path} claims to hold {size / 2**30:,.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB or "
             f"{MAX_RATIO} times its own size. If it is not damaged, read it in a Dataset of your own."
         )
 

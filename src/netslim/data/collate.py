@@ -36,11 +36,14 @@ PAIR_KEYS = (
 def tokenizer(name: str) -> Any:
     auto = require("transformers", "hub").AutoTokenizer
     try:
-        return auto.from_pretrained(name, trust_remote_code=False)
+        loaded = auto.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise NetslimError(
             f"Cannot load the tokenizer {name}: {brief(error)}. Name a hub model or folder that has one."
         ) from error
+    if loaded.pad_token is None:  # language models have none; any token will do, since it is masked
+        loaded.pad_token = loaded.eos_token
+    return loaded
 
 
 def text_columns(names: Sequence[str]) -> list[str]:
@@ -146,8 +149,8 @@ class Collate:
         for item, array in zip(items, arrays, strict=True):
             if array.shape != arrays[0].shape:
                 raise NetslimError(
-                    f"The images in {self.name} differ in size: {item if isinstance(item, str) else 'one'} is "
-                    f"{array.shape[1:]} and another {arrays[0].shape[1:]}. Give the size that the model takes, "
+                    f"The images in {self.name} differ in size: {item if isinstance(item, str) else 'one'} "
+                    f"is {array.shape[1:]} and another {arrays[0].shape[1:]}. Give the model's size "
                     "with --size or netslim.load(size=), or pass a transform."
                 )
         return torch.from_numpy(np.stack(arrays))
@@ -160,11 +163,17 @@ class Collate:
             )
         columns = [items] if isinstance(items[0], str) else zip(*items, strict=True)
         length = self.record.get("max_length")
-        padding = self.record.get("padding", True)
         tokens = tokenizer(self.record["tokenizer"])(
-            *map(list, columns), padding=padding, truncation=True, max_length=length, return_tensors="np"
+            *map(list, columns), padding=True, truncation=True, max_length=length, return_tensors="np"
         )
         return {key: torch.from_numpy(value) for key, value in tokens.items()}
+
+    def lengths(self, items: Sequence[Any]) -> Tensor | None:
+        """The number of tokens in each item, if they are text."""
+        if self.transform or not _is_text(self.content(items[0])):
+            return None
+        texts = ([self.content(item) for item in items[at : at + 256]] for at in range(0, len(items), 256))
+        return torch.cat([self._tokens(part)["attention_mask"].sum(1) for part in texts])
 
     def _pad(self, key: str, values: list[Any]) -> Tensor:
         """Stack tokenised rows of any length. The padding is masked, since the mask is padded with zeros."""

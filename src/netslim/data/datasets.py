@@ -35,6 +35,9 @@ class Listed(Source):
         inputs = self.collate.inputs([self.items[place] for place in index.tolist()])
         return Batch(inputs, None if self.labels is None else self.labels[index])
 
+    def lengths_of(self, indices: Indices) -> Tensor | None:
+        return self.collate.lengths([self.items[place] for place in as_index(indices).tolist()])
+
 
 class Indexed(Source):
     """Anything with a length and samples by index."""

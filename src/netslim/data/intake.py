@@ -140,7 +140,7 @@ def _from_parts(raw: Raw, collate: Collate) -> Source:
 
 
 def _is_listed(inputs: Any) -> bool:
-    """Whether these are inputs that must be converted one by one: text, images, or rows of unequal length."""
+    """Whether these must be converted one by one: text, images, or rows of unequal length."""
     if not (isinstance(inputs, list) or _is_array(inputs)) or isinstance(inputs, Tensor) or not len(inputs):
         return False
     if not isinstance(inputs, list):

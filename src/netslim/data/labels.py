@@ -47,23 +47,15 @@ def read_labels(labels: Any, classes: list[str] | None, name: str) -> tuple[Tens
     if isinstance(labels, Tensor):
         return labels.detach().cpu(), classes, False
     array = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
-    if array.size == len(array) > 0 if array.ndim else False:
-        if isinstance(array.flat[0], str | bytes):
-            names = [
-                each.decode(errors="replace") if isinstance(each, bytes) else each for each in array.flat
-            ]
-            for place, each in enumerate(names):
-                if not isinstance(each, str) or not each.strip():
-                    raise NetslimError(
-                        f"Sample {place} of {name} has the label {each!r}. Give it a class name."
-                    )
-            classes = vocabulary([*names, *(classes or ())])
-            return encode(names, classes), classes, True
-    return (
-        as_tensor(array.tolist() if array.dtype == object else array, f"the labels of {name}"),
-        classes,
-        False,
-    )
+    if array.ndim and array.size == len(array) > 0 and isinstance(array.flat[0], str | bytes):
+        names = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in array.flat]
+        for place, each in enumerate(names):
+            if not isinstance(each, str) or not each.strip():
+                raise NetslimError(f"Sample {place} of {name} has the label {each!r}. Give it a class name.")
+        classes = vocabulary([*names, *(classes or ())])
+        return encode(names, classes), classes, True
+    numbers = array.tolist() if array.dtype == object else array
+    return as_tensor(numbers, f"the labels of {name}"), classes, False
 
 
 def some(names: Sequence[Any], count: int = 5) -> str:

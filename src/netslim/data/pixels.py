@@ -50,7 +50,7 @@ def from_planes(planes: Tensor, layout: str, dtype: torch.dtype = torch.float32)
 
 def resized_shape(height: int, width: int, record: Preprocessing) -> tuple[int, int]:
     """The size to scale an image to before its centre is cut out."""
-    rows, columns = (math.floor(side / record.get("crop", 1.0)) for side in record["size"])
+    rows, columns = (math.floor(side / record.get("crop", 1.0) + 1e-6) for side in record["size"])
     if record.get("resize", "crop") == "stretch":
         return rows, columns
     if rows * width >= columns * height:

@@ -1,6 +1,7 @@
 """The one batch source that every verb reads, and the views that narrow or convert it."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,14 @@ class Source(abc.ABC):
     def batches(self, batch_size: int, order: Indices | None = None) -> Iterator[Batch]:
         """One pass over every sample, or over those in `order`. The last batch may be short."""
         return map(self.take, chunks(range(len(self)) if order is None else order, batch_size))
+
+    @functools.cached_property
+    def lengths(self) -> Tensor | None:
+        """Tokens in each sample, where a batch is only as long as its longest: like lengths batch best."""
+        return None if self.streamed else self.lengths_of(range(len(self)))
+
+    def lengths_of(self, indices: Indices) -> Tensor | None:
+        return None
 
     def subset(self, indices: Indices) -> "Source":
         return Subset(self, as_index(indices))
@@ -122,6 +131,9 @@ class Subset(View):
     def take(self, indices: Indices) -> Batch:
         return self.base.take(self.index[as_index(indices)])
 
+    def lengths_of(self, indices: Indices) -> Tensor | None:
+        return self.base.lengths_of(self.index[as_index(indices)])
+
     def batches(self, batch_size: int, order: Indices | None = None) -> Iterator[Batch]:
         return self.base.batches(batch_size, self.index if order is None else self.index[as_index(order)])
 
@@ -138,6 +150,9 @@ class Mapped(View):
 
     def take(self, indices: Indices) -> Batch:
         return self.convert(self.base.take(indices))
+
+    def lengths_of(self, indices: Indices) -> Tensor | None:
+        return self.base.lengths_of(indices)
 
     def batches(self, batch_size: int, order: Indices | None = None) -> Iterator[Batch]:
         return map(self.convert, self.base.batches(batch_size, order))

@@ -26,7 +26,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def repeats(read: Callable[[], Any]) -> bool:
-    """Whether `read` gives the same twice. One that draws random numbers may do so by luck, so it does not."""
+    """Whether `read` gives the same twice, and not by luck: it must draw no random numbers."""
     with private_random():
         before = random_state()
         return same(read(), read()) and random_state() == before

@@ -141,3 +141,5 @@ BUILTIN: dict[str, Callable[..., nn.Module]] = {
     "resnet50-cifar": resnet50_cifar,
     **{f"resnet{depth}": partial(CifarResNet, depth) for depth in (20, 32, 44, 56, 110)},
 }
+DOWNLOADING = (resnet50_cifar,)
+"""Those that fetch weights unless they are given `pretrained=False`."""

@@ -1,0 +1,73 @@
+"""From the name of a model to a module."""
+
+import difflib
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from netslim import graph
+from netslim.calls import seeded
+from netslim.errors import NetslimError
+from netslim.files import PathLike
+from netslim.models import code, hub, keras
+from netslim.models import weights as checkpoints
+from netslim.models.builtin import BUILTIN, DOWNLOADING
+
+FORMS = "a built-in name, file.py:Class, package.module:function, timm:NAME, hf:NAME, or a model's file"
+
+
+def load_model(
+    spec: PathLike, weights: PathLike | None = None, /, seed: int = 0, **arguments: Any
+) -> nn.Module:
+    """The model that `spec` names, in eval mode. `arguments` go to its constructor; `seed` draws new weights."""
+    with seeded(seed):
+        model = _make(os.fspath(spec), arguments, fresh=weights is None)
+    if weights is not None:
+        checkpoints.load_weights(model, weights)
+    return model.eval()
+
+
+def _make(spec: str, arguments: dict[str, Any], fresh: bool) -> nn.Module:
+    path = Path(spec).expanduser()
+    prefix, _, rest = spec.partition(":")
+    if spec in BUILTIN and not (path / "config.json").is_file():
+        skip = {"pretrained": False} if not fresh and BUILTIN[spec] in DOWNLOADING else {}
+        return code.build(functools.partial(BUILTIN[spec], **skip), spec, arguments)
+    if prefix == "timm" and rest:
+        return hub.from_timm(rest, **{"pretrained": fresh} | arguments)
+    if prefix == "hf" and rest:
+        return hub.from_hub(os.fspath(Path(rest).expanduser()) if rest.startswith("~") else rest, **arguments)
+    if (path / "config.json").is_file() and not keras.is_keras(path):
+        return hub.from_hub(os.fspath(path), **arguments)
+    if not path.exists() and ":" in spec and spec.rpartition(":")[2].replace(".", "_").isidentifier():
+        return code.build(code.find(spec), spec, arguments)
+    if not path.exists() or not spec:
+        close = difflib.get_close_matches(spec, BUILTIN, n=1)
+        hint = (
+            close[0] if close else f"hf:{spec}" if spec.count("/") == 1 and not path.parent.exists() else ""
+        )
+        raise NetslimError(
+            f"There is no model {spec!r}. {f'Did you mean {hint}? ' if hint else ''}Give {FORMS}."
+        )
+    if arguments:
+        raise NetslimError(f"{spec} is a saved model, so it takes no {', '.join(arguments)}. Leave them out.")
+    return _from_file(path)
+
+
+def _from_file(path: Path) -> nn.Module:
+    suffix = path.suffix.lower()
+    if keras.is_keras(path):
+        return keras.load_keras(path)
+    if suffix == ".pt2":
+        return graph.load(path)
+    if suffix == ".py":
+        raise NetslimError(f"{path} is code. Name the class or function in it too, as {path}:Class.")
+    if suffix in checkpoints.SUFFIXES:
+        raise NetslimError(
+            f"{path} is a checkpoint, which does not say what the network is. Name the network, as in "
+            f"file.py:Class, and pass this file as --weights or weights=."
+        )
+    raise NetslimError(f"{path} is not a model that netslim reads. Give {FORMS}.")
