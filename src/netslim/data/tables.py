@@ -2,13 +2,12 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import charset_normalizer
 
 from netslim.data.collate import LABEL_KEYS, PAIR_KEYS, TEXT_KEYS, text_columns
 from netslim.data.images import ImageFile, is_image
@@ -30,10 +29,16 @@ class Row(NamedTuple):
 
 
 def read_table(path: Path, split: str = "") -> Raw:
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise NetslimError(f"{path} is not text in a known encoding. Save it as CSV UTF-8.")
-    header, rows = _body(_rows(str(text), path), path)
+    content = path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with or without a mark
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise NetslimError(
+            f"{path}, line {line}: the text is not in the UTF-8 encoding, and the file does not say which "
+            'other it is in. Save it as "CSV UTF-8".'
+        ) from error
+    header, rows = _body(_rows(text.replace("\N{NO-BREAK SPACE}", " "), path), path)
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(header)}
     columns = {name: cells for name, cells in columns.items() if any(cells) or fold(name) in _LABEL_KEYS}
     files = [name for name, cells in columns.items() if any(map(is_image, cells[:5]))]
@@ -166,7 +171,7 @@ def _labels(cells: list[str], rows: list[Row], path: Path) -> list[Any]:
     odd += [pair for pair in zip(rows, cells, strict=True) if re.fullmatch(r"[1-9]\d{0,2},\d{3}", pair[1])]
     if odd:
         raise NetslimError(
-            f"{path}, line {odd[0][0].line}: the label {odd[0][1]!r} is not a plain number, as the others are. "
+            f"{path}, line {odd[0][0].line}: the label {odd[0][1]!r} is not a plain number like the rest. "
             "Use numbers without separators throughout, or names throughout."
         )
     values = {cell: float(plain.replace(",", ".")) for cell, plain in distinct.items()}
