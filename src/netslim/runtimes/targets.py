@@ -1,0 +1,99 @@
+"""The runtimes, behind one interface. Each is imported when it is first used."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from netslim.errors import NetslimError, brief, require
+from netslim.files import PathLike
+from netslim.runtimes.calibration import Recipe
+from netslim.runtimes.flat import Flat
+from netslim.runtimes.runner import Runner, read_versioned
+
+
+class Backend(Protocol):
+    """What a runtime's module provides."""
+
+    CONVERTERS: Sequence[Callable[[Flat, Path], None]]
+    """Ways to write a float file, quickest first. The first whose file passes verification ships."""
+
+    File: Callable[[Path, int | None], Runner]
+
+    def quantize(self, source: Path, path: Path, recipe: Recipe) -> None:
+        """Write the int8 form of the float file `source`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """`full_integer` formats are for microcontrollers: fixed shapes, and no layer may stay in float."""
+
+    name: str
+    suffix: str
+    module: str
+    package: str
+    full_integer: bool = False
+
+    @property
+    def backend(self) -> Backend:
+        require(self.package, self.name)
+        module: Any = importlib.import_module(f"netslim.runtimes.{self.module}")
+        return module
+
+
+RUNTIMES = (
+    Runtime("onnxruntime", ".onnx", "ort", "onnxruntime"),
+    Runtime("openvino", ".xml", "ov", "openvino"),
+    Runtime("litert", ".tflite", "litert", "ai_edge_litert", full_integer=True),
+)
+SUFFIXES = tuple(runtime.suffix for runtime in RUNTIMES)
+
+
+def runtime_for(target: str) -> Runtime:
+    """The runtime of this name, which must be installed."""
+    for runtime in RUNTIMES:
+        if runtime.name == target:
+            require(runtime.package, runtime.name)
+            return runtime
+    names = ", ".join(runtime.name for runtime in RUNTIMES)
+    raise NetslimError(f"target={target!r} is not a runtime. Choose one of {names}.")
+
+
+def runtime_of(path: PathLike) -> Runtime:
+    """The runtime that reads files with this suffix."""
+    for runtime in RUNTIMES:
+        if runtime.suffix == Path(path).suffix.lower():
+            return runtime_for(runtime.name)
+    raise NetslimError(f"{path} has no known format. End its name in {', '.join(SUFFIXES)} or .pt2.")
+
+
+def record_path(path: Path) -> Path:
+    """Where an export's record lies: m.onnx has m.onnx.json."""
+    return path.with_name(f"{path.name}.json")
+
+
+def open_file(path: PathLike, threads: int | None = None) -> Runner:
+    """Open a .onnx, .xml or .tflite file, ours or another tool's. `threads` defaults to PyTorch's."""
+    path = Path(path)
+    runtime = runtime_of(path)
+    if not path.is_file():
+        raise NetslimError(f"{path} does not exist. Check the path.")
+    backend = runtime.backend
+    try:
+        runner = backend.File(path, threads or torch.get_num_threads())
+        if runner.notes and record_path(path).is_file():
+            runner.preprocessing = read_versioned(record_path(path).read_text(), path)["preprocessing"]
+            if "tokenizer" in runner.preprocessing:
+                runner.preprocessing["tokenizer"] = str(
+                    path.absolute().parent / runner.preprocessing["tokenizer"]
+                )
+    except NetslimError:
+        raise
+    except Exception as error:  # each runtime has its own exception classes
+        raise NetslimError(
+            f"{runtime.name} cannot open {path}: {brief(error)}. If it is cut off, export or copy it again."
+        ) from error
+    return runner
