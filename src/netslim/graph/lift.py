@@ -1,0 +1,161 @@
+"""From an exported program to a `Network`."""
+
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from netslim.errors import NetslimError
+from netslim.graph.inplace import remove_inplace
+from netslim.graph.interface import Interface
+from netslim.graph.layers import lift_layers
+from netslim.graph.network import Network, unused_name
+from netslim.graph.normalize import normalize, prune_unused
+from netslim.graph.sizes import Size, Spec, spec
+from netslim.graph.tracing import conditions
+
+_META = ("spec", "count", "mutable", "inplace", "fresh", "flattens")
+_PRIMES = (101, 103, 107, 109, 113, 127, 131, 137, 139, 149, 151, 157, 163, 167, 173, 179)
+
+
+def lift(program: ExportedProgram, model: nn.Module | None = None) -> Network:
+    """The program as a `Network` that shares its weights. `model` supplies the names of arguments."""
+    signature = program.graph_signature
+    if any(output.kind != OutputKind.USER_OUTPUT for output in signature.output_specs):
+        raise NetslimError("The program returns updates to its own state. Export it without decompositions.")
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    parts: dict[str, Any] = {}
+    _inline_wrappers(graph, program.graph_module, parts)
+    sizes = _Sizes(graph)
+    for node in graph.nodes:
+        sizes.describe(node)
+
+    state = _tied({**program.constants, **program.state_dict})
+    leaves = []
+    for node, source in zip(list(graph.find_nodes(op="placeholder")), signature.input_specs, strict=True):
+        if source.kind == InputKind.USER_INPUT:
+            fixed = isinstance(source.arg, ConstantArgument)
+            leaves.append((node.name, source.arg.value if fixed else spec(node)))  # type: ignore[union-attr]
+            continue
+        name = unused_name(str(source.target), {})
+        parts[name] = state[str(source.target)]
+        with graph.inserting_before(node):
+            held = graph.get_attr(name)
+        held.meta = node.meta
+        node.replace_all_uses_with(held)
+        graph.erase_node(node)
+
+    prune_unused(graph)
+    remove_inplace(graph)
+    lift_layers(graph, parts, state)
+    pinned = normalize(graph, parts)
+    for node in graph.nodes:
+        node.meta = {key: node.meta[key] for key in _META if key in node.meta}
+        node.type = None
+    used = {str(n.target): parts[str(n.target)] for n in graph.nodes if n.op in ("call_module", "get_attr")}
+
+    interface = _interface(program, model, tuple(leaves))
+    required = [*map(sizes.text, conditions(program)), *pinned]
+    interface = dataclasses.replace(interface, conditions=tuple(dict.fromkeys(c for c in required if c != "True")))
+    like = next((t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0))
+    weights = (t for t in state.values() if isinstance(t, nn.Parameter) and t.is_floating_point())
+    return Network(graph, used, interface, next(weights, like).detach())
+
+
+class _Sizes:
+    """Turns the tracer's symbolic sizes into the plain formulas of `Spec`."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        import sympy
+        from torch.utils._sympy.printers import PythonPrinter
+
+        self.text = functools.cache(PythonPrinter().doprint)
+        self.example: dict[Any, Any] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            for size in getattr(node.meta.get("val"), "shape", ()):
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    self.example[size.node.expr] = sympy.Integer(size.node.hint or 2)
+        # Multiples of the example's sizes keep whatever divisibility the model needs.
+        self.generic = {s: n * _PRIMES[i % len(_PRIMES)] for i, (s, n) in enumerate(self.example.items())}
+        self.measure = functools.cache(self._measure)
+
+    def _measure(self, formula: Any) -> tuple[int, Size, int]:
+        example, generic = formula.xreplace(self.example), formula.xreplace(self.generic)
+        if not (example.is_Integer and generic.is_Integer):  # depends on the data
+            return 2, self.text(formula), 7919 + hash(formula) % 7919
+        # `view(n, -1, h, w)` gives formulas such as `16*h*w // (h*w)`, which only look variable.
+        fixed = example == generic and not any(word in str(formula) for word in ("Min", "Max", "Mod"))
+        return int(example), int(example) if fixed else self.text(formula), int(generic)
+
+    def of(self, size: int | torch.SymInt) -> tuple[int, Size, int]:
+        return (size, size, size) if isinstance(size, int) else self.measure(size.node.expr)
+
+    def describe(self, node: fx.Node) -> None:
+        value = node.meta.get("val")
+        if isinstance(value, Tensor):
+            shape, sizes, generic = zip(*map(self.of, value.shape), strict=True) if value.dim() else ((), (), ())
+            node.meta["spec"] = Spec(shape, sizes, generic, value.dtype)
+        elif isinstance(value, list | tuple) and node.op == "call_function":
+            node.meta["count"] = len(value)
+        elif isinstance(value, torch.SymInt) and isinstance(size := self.of(value)[1], int):
+            for user in list(node.users):
+                call = fx.node.map_arg((user.args, user.kwargs), lambda used: size if used is node else used)
+                user.args, user.kwargs = call
+
+
+def _inline_wrappers(graph: fx.Graph, root: nn.Module, parts: dict[str, Any]) -> None:
+    """Inline regions under `no_grad` or a disabled autocast. Other subgraphs stay as opaque parts."""
+    for node in list(graph.nodes):
+        name = getattr(node.target, "__name__", "")
+        if name == "wrap_with_set_grad_enabled" or (name == "wrap_with_autocast" and not node.args[2]):
+            body, *operands = node.args[1 if name == "wrap_with_set_grad_enabled" else 4 :]
+            inner = root.get_submodule(body.target).graph
+            with graph.inserting_before(node):
+                results = graph.graph_copy(inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True)))
+            for user in list(node.users):
+                assert user.target is operator.getitem
+                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+                graph.erase_node(user)
+            graph.erase_node(node)
+            graph.erase_node(body)
+            _inline_wrappers(graph, nn.ModuleDict({**root._modules, **root.get_submodule(body.target)._modules}), parts)  # type: ignore[dict-item]
+            return
+    parts.update({node.target: root.get_submodule(node.target) for node in graph.find_nodes(op="get_attr")})
+
+
+def _tied(state: dict[str, Any]) -> dict[str, Any]:
+    """A loaded file gives tied weights separate objects over one storage; make them one again."""
+    first: dict[Any, Any] = {}
+
+    def key(value: Any) -> Any:
+        if not isinstance(value, nn.Parameter):
+            return id(value)
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+
+    return {name: first.setdefault(key(value), value) for name, value in state.items()}
+
+
+def _interface(program: ExportedProgram, model: nn.Module | None, leaves: tuple[Any, ...]) -> Interface:
+    call = program.call_spec
+    args, kwargs = pytree.tree_unflatten(range(call.in_spec.num_leaves), call.in_spec)
+    parameters: Iterable[inspect.Parameter] = inspect.signature(model.forward).parameters.values() if model else ()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    for index in range(len(positional), len(args)):  # `*args`, or a file, which names only its leaves
+        positional.append(leaves[args[index]][0] if isinstance(args[index], int) else f"arg{index}")
+    if model is None:
+        positional += kwargs
+    given = {**dict(zip(positional, args, strict=False)), **kwargs}
+    defaults = {p.name: p.default for p in parameters if isinstance(p.default, bool | int | float | str)}
+    trees = {name: pytree.tree_structure(value) for name, value in given.items()}
+    return Interface(tuple(positional), trees, leaves, (), call.out_spec, defaults)
+
+
