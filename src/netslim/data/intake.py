@@ -107,7 +107,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_pair(data: Any) -> bool:
-    """Whether this is `(inputs, labels)`, rather than a few samples. Loaders yield such pairs as lists."""
+    """Whether this is `(inputs, labels)` and not a few samples. Loaders yield such pairs as lists."""
     if isinstance(data, list) and len(data) == 2 and all(map(_is_array, data)):
         return len(data[0]) == len(data[1]) and data[0].shape != data[1].shape
     return isinstance(data, tuple) and bool(data) and not isinstance(data[0], str)

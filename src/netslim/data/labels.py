@@ -19,16 +19,18 @@ GIVE_NAMES = "Give the model's classes in output order, with --class-names or ne
 
 def fold(name: str) -> str:
     """A name without the differences that people and file systems introduce."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(". ").split())
 
 
 def vocabulary(names: Iterable[str]) -> list[str]:
     """The classes among `names`, each in its commonest spelling, sorted as torchvision's ImageFolder does."""
     spellings: dict[str, str] = {}
-    for name, _ in Counter(names).most_common():
+    counts = Counter(names)
+    for name, _ in counts.most_common():
         spellings.setdefault(fold(name), unicodedata.normalize("NFC", name.strip()))
     numbers = all(name.isdecimal() for name in spellings.values())
-    return sorted(spellings.values(), key=int if numbers else None)
+    tidy = len(spellings) == len(counts)  # else the order must not depend on which spelling won
+    return sorted(spellings.values(), key=int if numbers else str if tidy else fold)
 
 
 def encode(names: Sequence[str], classes: list[str]) -> Tensor:

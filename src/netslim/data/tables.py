@@ -70,9 +70,12 @@ def _rows(text: str, path: Path) -> list[Row]:
 
     def regularity(delimiter: str) -> tuple[int, int]:
         sample = list(csv.reader(io.StringIO(text[:50_000], newline=None), delimiter=delimiter))
-        headings = max((sum(fold(cell) in _HEADINGS for cell in cells) for cells in sample[:20]), default=0)
-        widths = Counter(len(cells) for cells in sample if len(cells) > 1)
-        return headings, max(widths.values(), default=0)
+        headings, width = max(
+            ((sum(fold(cell) in _HEADINGS for cell in cells), len(cells)) for cells in sample[:20]),
+            default=(0, 0),
+        )
+        widths = Counter(len(cells) for cells in sample if len(cells) > 1 or headings)
+        return headings, widths[width] if headings else max(widths.values(), default=0)
 
     delimiter = max("\t;,|", key=regularity)
     try:
@@ -87,8 +90,9 @@ def _rows(text: str, path: Path) -> list[Row]:
         return rows
 
     # Corpora write tab-separated sentences without quoting, where a quote is just a character.
-    def regular(found: list[Row]) -> int:
-        return max(Counter(len(row.cells) for row in found).values(), default=0)
+    def regular(found: list[Row]) -> tuple[float, int]:
+        alike = max(Counter(len(row.cells) for row in found).values(), default=0)
+        return alike / max(len(found), 1), alike
 
     return max(rows, _parse(text, delimiter, csv.QUOTE_NONE), key=regular) if '"' in text else rows
 
@@ -101,14 +105,14 @@ def _body(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
     start = next((place for place, count in enumerate(filled) if count >= min(width, 2)), 0)
     if max(usual, default=0) > 1 or (usual and usual[0] and width == 1):
         start = usual.index(max(usual))
-    elif usual and usual[0] and len(rows[0].cells) == 1 and not any(usual[1:]):  # one column, commas and all
-        start = 0
     rows = rows[start:]
     if rows and (any(usual[start : start + 1]) or _heads(rows)):
         header = [cell.lstrip("# ") for cell in rows[0].cells]
         rows = [row for row in rows[1:] if row.cells != rows[0].cells]
     else:
         header = [f"column {place + 1}" for place in range(len(rows[0].cells) if rows else 0)]
+    if rows and rows[-1].cells[0] in ("Total", "TOTAL", "Grand Total"):  # a spreadsheet's own last row
+        rows.pop()
     if not rows:
         raise NetslimError(
             f"There are no samples in {path}. List one file or sentence a row, with its label."

@@ -59,7 +59,7 @@ def _refusal(model: Any, source: Source, inputs: Any, error: Exception) -> str:
     shapes = map_tensors(lambda tensor: " x ".join(map(str, tensor.shape[1:])) or "1", inputs)
     record = getattr(model, "preprocessing", None) or {}
     remedy = "Check that the data suits the model, or give --size or a transform."
-    if "size" in record and "channels" in record:
+    if "size" in record and "channels" in record and "transform" not in source.preprocessing:
         height, width = record["size"]
         remedy = f"It takes images of {record['channels']} x {height} x {width}; --size converts others."
     return f"The model refuses the samples of {source.name}, of shape {shapes}: {brief(error)}. {remedy}"

@@ -61,7 +61,7 @@ def from_timm(name: str, **arguments: Any) -> nn.Module:
 
 
 def from_hub(name: str, architecture: str | None = None, **arguments: Any) -> nn.Module:
-    """`name` is a repository or a folder. `architecture` names another class of transformers to load it as."""
+    """`name` is a repository or a folder. `architecture` names another transformers class to load."""
     transformers = require("transformers", "hub")
     with _explained(f"hf:{name}"):
         saved = json.loads(Path(transformers.utils.cached_file(name, "config.json")).read_bytes())
@@ -74,7 +74,7 @@ def from_hub(name: str, architecture: str | None = None, **arguments: Any) -> nn
                 architecture = f"AutoModelFor{'Sequence' if 'vocab_size' in saved else 'Image'}Classification"
         if not hasattr(transformers, architecture):
             raise NetslimError(
-                f"hf:{name} is a {architecture}, which transformers lacks, and netslim runs no code from a hub. "
+                f"hf:{name} is a {architecture}, which transformers lacks, and no code is run from a hub. "
                 "Load it in a function of your own, and name that as file.py:function."
             )
         with _without_bars(transformers):

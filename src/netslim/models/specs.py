@@ -22,7 +22,7 @@ FORMS = "a built-in name, file.py:Class, package.module:function, timm:NAME, hf:
 def load_model(
     spec: PathLike, weights: PathLike | None = None, /, seed: int = 0, **arguments: Any
 ) -> nn.Module:
-    """The model that `spec` names, in eval mode. `arguments` go to its constructor; `seed` draws new weights."""
+    """The model that `spec` names, in eval mode. Its constructor gets `arguments`, under `seed`."""
     with seeded(seed):
         model = _make(os.fspath(spec), arguments, fresh=weights is None)
     if weights is not None:

@@ -55,7 +55,7 @@ _STAND_INS: list[Any] = [
 
 
 def load_weights(model: nn.Module, weights: PathLike) -> None:
-    """Fill `model` from a state dict or safetensors file. Every tensor must fit, and none may be left over."""
+    """Fill `model` from a state dict or safetensors file. Every tensor must fit, with none left over."""
     path = Path(weights).expanduser()
     wanted = model.state_dict()
     found = _unwrapped(_baked(_state_dict(_read(path), path), wanted), wanted, path)
@@ -92,8 +92,8 @@ def _read(path: Path) -> Any:
         named = re.search(r"GLOBAL (\S+)", str(error))
         if named or "TorchScript" in str(error):
             raise NetslimError(
-                f"{path} holds {f'a pickled {named[1]}' if named else 'TorchScript'}, and opening it could run "
-                "code. If you trust it, load it yourself and use torch.save(model.state_dict(), path)."
+                f"{path} holds {f'a pickled {named[1]}' if named else 'TorchScript'}, and opening it could "
+                "run code. If you trust it, load it yourself and use torch.save(model.state_dict(), path)."
             ) from error
         cause = (
             "it is not what torch.save writes" if isinstance(error, pickle.UnpicklingError) else brief(error)
