@@ -23,6 +23,7 @@ from netslim.training.objective import Objective
 from netslim.training.optimizers import Schedule, follow_parameters, make_optimizer
 from netslim.training.ranks import Ranks, join
 from netslim.training.rates import Rates, default_rates
+from netslim.training.replay import Replay, can_replay
 from netslim.training.scoring import Tally, forward_of, score_of
 from netslim.training.step import Step
 
@@ -102,6 +103,7 @@ class Run:
         if state:
             self._resume(state)
         follow_parameters(self.optimizer)
+        self.update = Replay(self.step, self.schedule) if can_replay(recipe, self.device, ranks) else self.step
         self.saved_at = clock.elapsed()
 
     def finish(self) -> History:
@@ -146,7 +148,7 @@ class Run:
         counts = [len(indices) for indices, _ in group]
         weights = [count * self.ranks.count / self.feed.samples_in(self.done) for count in counts]
         self.schedule.set(self.fraction)
-        figures = self.step(examples, weights, self.fraction)
+        figures = self.update(examples, weights, self.fraction)
         self.schedule.advance()
         self.done, history.steps = self.done + 1, history.steps + 1
         self.unread += [(history.steps, *pair) for pair in zip(counts, figures, strict=True)]
@@ -160,7 +162,8 @@ class Run:
         self.fraction = max(self.fraction, by_steps, by_clock)
         for callback in recipe.callbacks:
             callback.after_step(self.model, self.fraction)
-        if self.device.type == "cpu" or history.steps % _READ_EVERY == 0 or overdue > 0:
+        timed = recipe.seconds and self.clock.step > 0.002  # long steps in the device's queue would overrun
+        if self.device.type == "cpu" or timed or history.steps % _READ_EVERY == 0 or overdue > 0:
             self._read_losses()
         if overdue > 0 and self.done < self.feed.steps and self.fraction < 1:
             self._save()

@@ -77,7 +77,7 @@ class Schedule:
     def __init__(self, optimizer: Optimizer, recipe: Recipe) -> None:
         self.optimizer = optimizer
         self.peaks = [float(group["lr"]) for group in optimizer.param_groups]
-        self.scale = recipe.lr_factor
+        self.scale, self.now = recipe.lr_factor, 1.0
         self.scheduler = recipe.schedule if isinstance(recipe.schedule, LRScheduler) else None
         shape: Any = recipe.schedule or ("constant" if isinstance(recipe.optimizer, Optimizer) else "linear")
         warmup = (0.0 if shape == "constant" else 0.1) if recipe.warmup is None else recipe.warmup
@@ -97,11 +97,9 @@ class Schedule:
             self._write(1.0)
 
     def _write(self, factor: float) -> None:
+        self.now = factor
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-            if isinstance(group["lr"], Tensor):  # a CUDA graph reads it from memory
-                group["lr"].fill_(peak * factor)
-            else:
-                group["lr"] = peak * factor
+            group["lr"] = peak * factor
 
     def state_dict(self) -> dict[str, Any]:
         return {"peaks": self.peaks, "scheduler": self.scheduler and self.scheduler.state_dict()}
