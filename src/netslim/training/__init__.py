@@ -9,6 +9,7 @@ from netslim.training.ranks import is_writer
 from netslim.training.recipe import Metric, Recipe
 from netslim.training.scoring import evaluate, predict
 from netslim.training.supervised import train
+from netslim.training.teacher import Teacher
 
 __all__ = [
     "Callback",
@@ -17,6 +18,7 @@ __all__ = [
     "Metric",
     "Recipe",
     "Score",
+    "Teacher",
     "as_logits",
     "distill",
     "evaluate",

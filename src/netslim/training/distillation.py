@@ -1,4 +1,4 @@
-"""`distill`: the loop on a teacher's outputs (Hinton et al. 2015) and features (Romero et al. 2015)."""
+"""`distill`: the loop on a teacher's outputs (Hinton et al. 2015) and inner features."""
 
 import contextlib
 import dataclasses
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from netslim.calls import Inputs, map_tensors
-from netslim.data import Source, as_source
+from netslim.calls import Inputs, call, evaluating, map_tensors
+from netslim.data import Source
 from netslim.errors import NetslimError
 from netslim.training.clock import Clock
+from netslim.training.devices import send
+from netslim.training.features import LAST, Match, tapped
 from netslim.training.history import History
 from netslim.training.loop import fit
 from netslim.training.losses import Task
@@ -21,14 +23,15 @@ from netslim.training.objective import Example, Objective
 from netslim.training.ranks import Ranks
 from netslim.training.recipe import Recipe, check_number, recipe_for
 from netslim.training.scoring import Forward, Model, running, scoring_batch_size
-from netslim.training.teacher import HEAD, Lessons, tapped
+from netslim.training.supervised import read
+from netslim.training.teacher import Answers, Teacher
 
 Features = bool | str | Sequence[str] | Mapping[str, str]
 
 
 def distill(
     student: nn.Module,
-    teacher: Model | Tensor,
+    teacher: Model | Teacher | Tensor,
     data: Any,
     epochs: int | None = None,
     validation: Any = None,
@@ -36,7 +39,7 @@ def distill(
     temperature: float = 2.0,
     label_weight: float | None = None,
     features: Features = False,
-    feature_weight: float = 1.0,
+    feature_weight: float = 10.0,
     transform: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> History:
@@ -44,55 +47,62 @@ def distill(
 
     `teacher` is any callable, which is never changed, or its outputs for `data` from `predict`.
     `label_weight` is the labels' share of the loss. `features` also matches inner layers: their names,
-    a dict from the student's names to the teacher's, or True for what the last layer reads.
+    a dict from the student's names to the teacher's, or True for the last feature map.
     The rest is as in `train`; without labels, validation scores agreement with the teacher.
     """
-    recipe = recipe_for(student, options | {"epochs": epochs})
+    recipe = recipe_for(student, data, options | {"epochs": epochs})
     clock = Clock(recipe.seconds)
     check_number("temperature", temperature, "a number above 0", lambda value: value > 0)
     check_number("label_weight", label_weight, "a share from 0 to 1", lambda value: 0 <= value <= 1)
     check_number("feature_weight", feature_weight, "a number from 0", lambda value: value >= 0)
-    knows_inputs = student if hasattr(student, "preprocessing") or isinstance(teacher, Tensor) else teacher
-    source = as_source(data, transform=transform, model=knows_inputs)
+    if not isinstance(teacher, Tensor | Teacher):
+        teacher = Teacher(teacher)
+    if isinstance(teacher, Teacher):
+        _check_model(student, teacher.model)
+        if not getattr(student, "preprocessing", None) and getattr(teacher.model, "preprocessing", None):
+            student.preprocessing = dict(teacher.model.preprocessing)  # type: ignore[assignment, attr-defined]
+    elif recipe.augment or features or isinstance(validation, Real):
+        raise NetslimError(
+            "augment=, features= and a held-out share need the teacher, not its outputs. Pass it."
+        )
+    source, validation = read(student, data, validation, transform, recipe)
+    if isinstance(teacher, Tensor):
+        _check_outputs(teacher, source, validation)
     if label_weight and not source.labelled:
         raise NetslimError(f"label_weight={label_weight} needs labels, and {source.name} has none. Omit it.")
-    _check_teacher(student, teacher, source, validation, recipe)
-    if isinstance(validation, Real):
-        source, validation = source.split(float(validation), recipe.seed)
-    elif validation is not None:
-        validation = as_source(validation, transform=transform, split="validation", model=knows_inputs)
-    if isinstance(teacher, Tensor) and validation is not None and not validation.labelled:
-        raise NetslimError("Validation without labels needs the teacher itself, not its outputs. Pass it.")
     if label_weight is None:
         label_weight = 0.1 if source.labelled else 0.0
-    mix = _Mix(temperature, label_weight, _pairs(features), feature_weight)
+    mix = _Mix(float(temperature), float(label_weight), _pairs(features), float(feature_weight))
     return fit(Distillation(student, source, validation, recipe, teacher, mix), clock)
 
 
-def _check_teacher(student: nn.Module, teacher: Any, source: Source, validation: Any, recipe: Recipe) -> None:
-    if isinstance(teacher, Tensor):
-        if teacher.shape[:1] != (len(source),):
-            raise NetslimError(
-                f"The teacher's outputs have shape {tuple(teacher.shape)}, but {source.name} has "
-                f"{len(source)} samples. Compute them with predict on the same data."
-            )
-        if recipe.augment or isinstance(validation, Real):
-            raise NetslimError("augment= and a held-out share need the teacher, not its outputs. Pass it.")
-    elif not callable(teacher):
+def _check_model(student: nn.Module, teacher: object) -> None:
+    if not callable(teacher):
         raise NetslimError(f"The teacher is a {type(teacher).__name__}. Pass a model or its outputs.")
-    elif isinstance(teacher, nn.Module):
-        storage = {parameter.data_ptr() for parameter in teacher.parameters()}
-        if any(p.requires_grad and p.data_ptr() in storage for p in student.parameters()):
-            raise NetslimError(
-                "The student shares weights with the teacher, which training would change. "
-                "Build the student from copy.deepcopy(teacher)."
-            )
+    storage = {p.data_ptr() for p in teacher.parameters()} if isinstance(teacher, nn.Module) else ()
+    if any(parameter.data_ptr() in storage for parameter in student.parameters() if parameter.numel()):
+        raise NetslimError(
+            "The student shares layers with the teacher, which training would change. "
+            "Build the student from copy.deepcopy(teacher)."
+        )
+
+
+def _check_outputs(outputs: Tensor, source: Source, validation: Source | None) -> None:
+    if outputs.shape[:1] != (len(source),):
+        raise NetslimError(
+            f"The teacher's outputs have shape {tuple(outputs.shape)}, but {source.name} has "
+            f"{len(source)} samples. Compute them with predict on the same data."
+        )
+    if source.reshuffles:
+        raise NetslimError(f"{source.name} comes in a new order at each pass. Pass the teacher itself.")
+    if validation is not None and not validation.labelled:
+        raise NetslimError("Validation without labels needs the teacher, not its outputs. Pass it.")
 
 
 def _pairs(features: Features) -> dict[str, str]:
     if isinstance(features, Mapping):
         return dict(features)
-    names = [HEAD] if features is True else [features] if isinstance(features, str) else features or []
+    names = [LAST] if features is True else [features] if isinstance(features, str) else features or []
     return {name: name for name in names}
 
 
@@ -111,7 +121,7 @@ class Distillation(Objective):
         source: Source,
         validation: Source | None,
         recipe: Recipe,
-        teacher: Model | Tensor,
+        teacher: Teacher | Tensor,
         mix: _Mix,
     ) -> None:
         super().__init__(student, source, validation, recipe)
@@ -121,66 +131,78 @@ class Distillation(Objective):
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self.taps = stack.enter_context(tapped(self.model, list(self.mix.features), "student"))
             stack.enter_context(super().opened())
-            taps = stack.enter_context(tapped(self.teacher, list(self.mix.features.values()), "teacher"))
-            device, teacher = self.like.device, self.teacher
-            forward: Any = None
-            if not isinstance(teacher, Tensor):
-                forward = stack.enter_context(running(teacher, self.source, self.recipe.output, device))
-                stack.enter_context(torch.enable_grad())
-            repeats = self.source.repeatable and not self.recipe.augment
-            self.lessons = Lessons(forward, taps, len(self.source) if repeats else None, device)
-            if self.validation is not None:
-                count = len(self.validation) if self.validation.repeatable else None
-                self.exam = Lessons(forward, [], count, device)
-            if isinstance(teacher, Tensor):
-                self.lessons.fill(teacher.to(self.outputs.dtype))
-                self._meet(teacher[: len(self.outputs)].to(device), [])
+            self.taps = stack.enter_context(tapped(self.model, list(self.mix.features), "student"))
+            if isinstance(self.teacher, Tensor):
+                self.answers = Answers.given(send(self.teacher.detach(), self.outputs))
+                self._meet(self.answers.kept[0][:256])
             else:
-                self._meet(forward(map_tensors(torch.clone, self.inputs)).detach().to(device), taps)
-                if repeats and self.recipe.seconds is None and self.recipe.epochs != 1:
-                    self._study()
+                self._engage(self.teacher, stack)
             yield
 
-    def _meet(self, outputs: Tensor, taps: list[Tensor]) -> None:
-        """Check that the two models can be compared, and build the adapters between their features."""
-        if outputs.shape != self.outputs.shape:
+    def _engage(self, teacher: Teacher, stack: contextlib.ExitStack) -> None:
+        recipe, names, device = self.recipe, tuple(self.mix.features.values()), self.like.device
+        self.teacher_taps = stack.enter_context(tapped(teacher.model, names, "teacher"))
+        self.forward = stack.enter_context(running(teacher.model, self.source, recipe.output, device))
+        stack.enter_context(torch.enable_grad())
+        question = (names, recipe.output, device)
+        self.answers = Answers(None) if recipe.augment else teacher.answers(self.source, question)
+        if self.validation is not None:
+            self.exam = teacher.answers(self.validation, ((), recipe.output, device))
+        inputs = send(self.source.head(recipe.batch_size).inputs, self.like) if names else self.inputs
+        outputs, *features = self._ask(inputs)
+        self._meet(outputs)
+        if names:
+            with evaluating(self.model):
+                call(self.model, map_tensors(torch.clone, inputs))
+            for name, ours, theirs in zip(self.mix.features, self.taps, features, strict=True):
+                if not (ours.numel() and theirs.numel()):
+                    raise NetslimError(f"features=: a call does not reach {name!r}. Name another layer.")
+                self.helpers.append(Match(ours, theirs).to(self.like))
+        if recipe.seconds is None and recipe.epochs != 1:
+            self._study()
+
+    def _ask(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            outputs = self.forward(map_tensors(torch.clone, inputs))
+        return tuple(send(answer, self.outputs) for answer in (outputs, *self.teacher_taps))
+
+    def _meet(self, outputs: Tensor) -> None:
+        """Check that the two models can be compared, and choose how."""
+        if outputs.shape[-1:] != self.outputs.shape[-1:] or outputs.dim() != self.outputs.dim():
             raise NetslimError(
-                f"The student's outputs have shape {tuple(self.outputs.shape)} and the teacher's "
-                f"{tuple(outputs.shape)}. Give them the same classes, or select with output=."
+                f"The student's outputs have shape {tuple(self.outputs.shape[1:])} and the teacher's "
+                f"{tuple(outputs.shape[1:])}. Give them the same classes, or select with output=."
             )
         self.teaching = Task(outputs, None)
         self.teaching.axis = self.task.axis
-        self.soft = self.task.classifies and (self.source.labelled or self.recipe.loss is None)
-        self.task.classifies = self.soft
-        self.helpers = nn.ModuleList()
-        for name, ours, theirs in zip(self.mix.features, self.taps, taps, strict=True):
-            if not (ours.numel() and theirs.numel()):
-                raise NetslimError(f"features=: the layer {name!r} is never called. Name another.")
-            self.helpers.append(_Match(ours, theirs).to(self.like))
+        # Without labels to tell, a loss of the user's means that the outputs are values and not classes.
+        own = self.recipe.loss is not None and not self.task.takes_logits
+        self.task.classifies &= self.source.labelled or not own
+        if self.validation is not None and not self.validation.labelled and self.task.classifies:
+            self.validation_loss = None
 
     def _study(self) -> None:
         """Ask the teacher everything now, in larger batches, and in an order that resuming repeats."""
         size = scoring_batch_size(self.source)
-        everything = torch.arange(len(self.source)).split(size)
-        for indices, batch in zip(everything, self.source.batches(size), strict=True):
-            self.lessons(indices, batch.inputs)
-            if self.lessons.known is None:
+        batches = self.source.batches(size)
+        for indices in torch.arange(len(self.source)).split(size):
+            if self.answers.known is None or self.answers.complete:
                 return
-        self.lessons.complete = True
+            self.answers.get(indices, next(batches).inputs, self._ask)
+        self.answers.complete = self.answers.known is not None
 
     def identity(self) -> dict[str, Any]:
         return dataclasses.asdict(self.mix)
 
     def prepare(self, indices: Tensor, inputs: Inputs, labels: Tensor | None) -> Example:
         example = super().prepare(indices, inputs, labels)
-        return example._replace(taught=self.lessons(indices, example.inputs))
+        return example._replace(taught=self.answers.get(indices, example.inputs, self._ask))
 
     def loss(self, outputs: Tensor, example: Example) -> Tensor:
         taught, *features = example.taught
         mix = self.mix
-        if self.soft:
+        if self.task.classifies:
             ours = (self.task.logits(outputs) / mix.temperature).log_softmax(1)
             theirs = (self.teaching.logits(taught) / mix.temperature).softmax(1).to(ours.dtype)
             # The square keeps the gradient's size the same at every temperature.
@@ -189,7 +211,7 @@ class Distillation(Objective):
             loss = (self.recipe.loss or functional.mse_loss)(outputs, taught.to(outputs.dtype)).mean()
         if mix.label_weight:
             loss = torch.lerp(loss, super().loss(outputs, example), mix.label_weight)
-        for match, ours, theirs in zip(self.helpers.children(), self.taps, features, strict=True):
+        for match, ours, theirs in zip(self.helpers, self.taps, features, strict=True):
             loss = loss + mix.feature_weight * match(ours.to(outputs.dtype), theirs.to(outputs.dtype))
         return loss
 
@@ -199,35 +221,7 @@ class Distillation(Objective):
     def held_out(self, forward: Forward, ranks: Ranks) -> Iterator[tuple[Tensor, Any]]:
         for indices, (inputs, labels) in self.validation_batches(ranks):
             if labels is None:
-                (labels,) = self.exam(indices, inputs)
-                if self.soft and not self.teaching.softmax:
+                (labels,) = self.exam.get(indices, inputs, lambda batch: self._ask(batch)[:1])
+                if self.task.classifies and not self.teaching.softmax:
                     labels = labels.softmax(self.task.axis)
             yield forward(inputs), labels
-
-
-class _Match(nn.Module):
-    """The squared error between two features, as a share of the teacher's mean square.
-
-    Where the widths differ, a linear map of the student's is learned. It starts at zero, so that it
-    passes no noise back into a trained student.
-    """
-
-    def __init__(self, ours: Tensor, theirs: Tensor) -> None:
-        super().__init__()
-        self.pooled = ours.dim() != theirs.dim()
-        widths = [self._channels_last(x).shape[-1] for x in (ours, theirs)]
-        self.adapter: nn.Module = nn.Identity()
-        if widths[0] != widths[1]:
-            self.adapter = nn.Linear(*widths)
-            for parameter in self.adapter.parameters():
-                nn.init.zeros_(parameter)
-
-    def _channels_last(self, x: Tensor) -> Tensor:
-        x = x.movedim(1, -1) if x.dim() > 3 else x
-        return x.flatten(1, -2).mean(1) if self.pooled and x.dim() > 2 else x
-
-    def forward(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        if ours.dim() == theirs.dim() > 3 and ours.shape[2:] != theirs.shape[2:]:
-            theirs = functional.interpolate(theirs, ours.shape[2:], mode="area")
-        ours, theirs = self.adapter(self._channels_last(ours)), self._channels_last(theirs)
-        return functional.mse_loss(ours, theirs) / theirs.square().mean().clamp_min(1e-12)

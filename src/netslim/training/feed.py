@@ -65,7 +65,7 @@ class Feed:
             return torch.arange(self.samples)
         generator = torch.Generator().manual_seed(derive(self.recipe.seed, number))
         order = torch.randperm(len(self.source), generator=generator)[: self.samples]
-        lengths = getattr(self.source, "lengths", None)
+        lengths = self.source.lengths
         if lengths is None or self.samples < 2 * self.size:
             return order
         # Texts of like length share a batch, which then holds little padding.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from netslim import display
 from netslim.calls import evaluating, map_tensors
 from netslim.errors import NetslimError
-from netslim.training import checkpoint, randomness
+from netslim.training import checkpoint, heap, randomness
 from netslim.training.clock import Clock
 from netslim.training.devices import pick_device, pick_precision, placed
 from netslim.training.feed import Feed
@@ -43,6 +43,7 @@ def fit(objective: Objective, clock: Clock) -> History:
         if isinstance(recipe.optimizer, torch.optim.Optimizer):
             stack.callback(follow_parameters, recipe.optimizer)
         stack.enter_context(randomness.repeatable(recipe.seed, device))
+        stack.enter_context(heap.retained())
         stack.enter_context(placed(model, device, widen=True))
         stack.enter_context(_training(model))
         for callback in recipe.callbacks:
@@ -103,7 +104,9 @@ class Run:
         if state:
             self._resume(state)
         follow_parameters(self.optimizer)
-        self.update = Replay(self.step, self.schedule) if can_replay(recipe, self.device, ranks) else self.step
+        self.update = (
+            Replay(self.step, self.schedule) if can_replay(recipe, self.device, ranks) else self.step
+        )
         self.saved_at = clock.elapsed()
 
     def finish(self) -> History:

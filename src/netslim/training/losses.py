@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from netslim.data.validate import IGNORED
 from netslim.errors import NetslimError, brief
 from netslim.training.recipe import Loss, Recipe
-
-IGNORED = -100
-"""The label that counts for nothing, as in `torch.nn.functional.cross_entropy`."""
 
 
 def class_axis(outputs: Tensor) -> int:
@@ -45,7 +43,7 @@ class Task:
         self.classifies = self.classes > 1 and (labels is None or self._find_classes(outputs, labels))
         self.softmax = self.classifies and are_probabilities(outputs, self.axis)
         self.user_loss = copy.deepcopy(loss).to(outputs.device) if _has_buffers(loss) else loss  # type: ignore[union-attr]
-        self.takes_logits = loss is functional.cross_entropy or isinstance(loss, nn.CrossEntropyLoss)
+        self.takes_logits = is_cross_entropy(loss)
         self.ignored = getattr(loss, "ignore_index", IGNORED)
         same_size = labels is not None and labels.numel() == outputs.numel()
         self.regresses = not self.classifies and same_size
@@ -122,6 +120,10 @@ class Task:
         top5 = scores.topk(min(5, self.classes), sorted=False).indices == truth[:, None]
         counted = (truth >= 0) & (truth < self.classes) & (truth != self.ignored)
         return (torch.stack([scores.argmax(1) == truth, top5.any(1), counted]) & counted).sum(1)
+
+
+def is_cross_entropy(loss: Loss | None) -> bool:
+    return loss is functional.cross_entropy or isinstance(loss, nn.CrossEntropyLoss)
 
 
 def _has_buffers(loss: Loss | None) -> bool:

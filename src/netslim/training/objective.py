@@ -31,7 +31,7 @@ class Example(NamedTuple):
 class Objective:
     def __init__(self, model: nn.Module, source: Source, validation: Source | None, recipe: Recipe) -> None:
         self.model, self.source, self.validation, self.recipe = model, source, validation, recipe
-        self.helpers: nn.Module = nn.ModuleList()
+        self.helpers = nn.ModuleList()
         """Layers that train beside the model and are then thrown away."""
         self.smoothing, self.validation_loss = recipe.label_smoothing, recipe.loss
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from netslim.calls import Output
 from netslim.data import Batch
@@ -110,7 +111,7 @@ class Recipe:
         return self.augment.replace(",", " ").split() if isinstance(self.augment, str) else self.augment
 
 
-def recipe_for(model: object, options: Mapping[str, Any]) -> Recipe:
+def recipe_for(model: object, data: object, options: Mapping[str, Any]) -> Recipe:
     """The user's options, over the model's `training_defaults(given)` if it has them, over ours."""
     if not isinstance(model, nn.Module):
         raise NetslimError(
@@ -122,6 +123,8 @@ def recipe_for(model: object, options: Mapping[str, Any]) -> Recipe:
         remedy = f"Did you mean {close[0]}=?" if close else f"The options are {', '.join(known)}."
         raise NetslimError(f"Training has no option {unknown[0]}=. {remedy}")
     given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(data, DataLoader) and data.batch_size:
+        given.setdefault("batch_size", data.batch_size)
     recipe = Recipe(**given)
     if hasattr(model, "training_defaults"):
         defaults = dict(model.training_defaults(given))  # type: ignore[operator]

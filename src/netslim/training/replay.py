@@ -39,7 +39,9 @@ class Replay:
         self.graphs: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
         self.possible = True
 
-    def __call__(self, examples: Sequence[Example], weights: Sequence[float], fraction: float) -> list[Tensor]:
+    def __call__(
+        self, examples: Sequence[Example], weights: Sequence[float], fraction: float
+    ) -> list[Tensor]:
         if not self.possible:
             return self.step(examples, weights, fraction)
         (example,) = examples
@@ -66,7 +68,9 @@ class Replay:
         finally:
             torch.cuda.current_stream().wait_stream(self.stream)
 
-    def _watched(self, examples: Sequence[Example], weights: Sequence[float], fraction: float) -> list[Tensor]:
+    def _watched(
+        self, examples: Sequence[Example], weights: Sequence[float], fraction: float
+    ) -> list[Tensor]:
         before, mode = _host_state(self.step.model), torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:

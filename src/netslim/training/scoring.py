@@ -11,8 +11,9 @@ from torch import Tensor
 
 from netslim import display
 from netslim.calls import Inputs, Output, call, evaluating, map_tensors, pick, seeded
-from netslim.data import Source, as_source
+from netslim.data import Source, as_source, check
 from netslim.errors import NetslimError, brief
+from netslim.training import heap
 from netslim.training.devices import Device, first_float, pick_device, placed, send
 from netslim.training.history import Score
 from netslim.training.layout import channels_last
@@ -45,6 +46,7 @@ def evaluate(
     check_choice("metric", metric, METRICS)
     source = as_source(data, transform=transform, split="test", model=model)
     require_labels(source, "evaluate")
+    check(model, source.unlabelled() if loss or callable(metric) else source, output, scan_seconds=0)
     with running(model, source, output, device) as forward:
         batches = _watched(source, batch_size, progress)
         score = score_of(((forward(inputs), labels) for inputs, labels in batches), loss, metric)
@@ -100,7 +102,8 @@ def probe(model: Model, source: Source) -> tuple[Inputs, Tensor | None, Any]:
 @contextlib.contextmanager
 def running(model: Model, source: Source, output: Output, device: Device) -> Iterator[Forward]:
     """Yield the model as a function from a batch's inputs to one tensor, in eval mode."""
-    with placed(model, None if device is None else pick_device(device)), evaluating(model), seeded():
+    place = None if device is None else pick_device(device)
+    with placed(model, place), evaluating(model), seeded(), heap.retained():
         inputs, _, expected = probe(model, source)
         with channels_last(model, inputs, expected) as context:
             yield forward_of(model, output, context)

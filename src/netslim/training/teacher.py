@@ -1,77 +1,78 @@
 """A teacher's outputs and inner features, each computed once where the inputs repeat."""
 
-import contextlib
-import difflib
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from netslim.calls import Inputs, map_tensors, pick
-from netslim.errors import NetslimError
-from netslim.training.scoring import Forward
+from netslim.calls import Inputs, tensors
+from netslim.data import Source
+
+Ask = Callable[[Inputs], tuple[Tensor, ...]]
 
 _CACHE_BYTES = 2**31
-HEAD = "<head>"
-"""In place of a layer's name: what the last linear or convolutional layer reads."""
 
 
-@contextlib.contextmanager
-def tapped(model: Any, names: Sequence[str], role: str) -> Iterator[list[Tensor]]:
-    """Yield a list that holds the named layers' outputs from the model's latest call."""
-    if names and not isinstance(model, nn.Module):
-        raise NetslimError(f"features= needs the {role}'s layers, and it is no module. Pass its .pt2 file.")
-    layers = dict(model.named_modules()) if names else {}
-    taps = [torch.empty(0) for _ in names]
-    with contextlib.ExitStack() as stack:
-        for index, name in enumerate(names):
-            # A copy, since the next layer may work in place.
-            def keep(_: nn.Module, args: Any, result: Any, index: int = index, name: str = name) -> None:
-                taps[index] = pick(args if name == HEAD else result).clone()
+class Answers:
+    """What a teacher said about each of `count` samples. With no `count`, nothing is kept."""
 
-            if name == HEAD:
-                hooked = [x for x in layers.values() if isinstance(x, nn.Linear | nn.modules.conv._ConvNd)]
-            else:
-                hooked = [layers[name]] if name in layers else []
-            if not hooked:
-                close = ", ".join(difflib.get_close_matches(name, layers, cutoff=0.0))
-                raise NetslimError(f"features=: the {role} has no layer {name!r}. The closest are {close}.")
-            stack.enter_context(hooked[-1].register_forward_hook(keep))
-        yield taps
-
-
-class Lessons:
-    """The teacher's answers for the samples of one source. With `count`, they are kept by index."""
-
-    def __init__(self, forward: Forward, taps: list[Tensor], count: int | None, device: torch.device) -> None:
-        self.forward, self.taps, self.device = forward, taps, device
+    def __init__(self, count: int | None) -> None:
         self.known = None if count is None else torch.zeros(count, dtype=torch.bool)
         self.kept: list[Tensor] = []
+        self.shapes: list[torch.Size] = []
         self.complete = False
 
-    def fill(self, outputs: Tensor) -> None:
-        """Take every output from the caller, so that the teacher is never run."""
-        self.kept, self.complete = [outputs.detach().to(self.device)], True
-
-    def __call__(self, indices: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
-        if self.complete or (self.known is not None and bool(self.known[indices].all())):
-            indices = indices.to(self.device, non_blocking=True)
-            return tuple(kept.index_select(0, indices) for kept in self.kept)
-        with torch.no_grad():
-            outputs = self.forward(map_tensors(torch.clone, inputs))
-        answers = tuple(answer.to(self.device) for answer in (outputs, *self.taps))
-        if self.known is not None:
-            self._keep(indices, answers)
+    @classmethod
+    def given(cls, outputs: Tensor) -> "Answers":
+        answers = cls(None)
+        answers.kept, answers.complete = [outputs], True
         return answers
 
-    def _keep(self, indices: Tensor, answers: tuple[Tensor, ...]) -> None:
-        assert self.known is not None
-        if not self.kept and sum(answer[0].nbytes for answer in answers) * len(self.known) <= _CACHE_BYTES:
-            self.kept = [answer.new_empty(len(self.known), *answer.shape[1:]) for answer in answers]
+    def get(self, indices: Tensor, inputs: Inputs, ask: Ask) -> tuple[Tensor, ...]:
+        """The answers for the samples at `indices`, whose `inputs` go to `ask` if any is new."""
+        if (
+            self.known is not None
+            and any(kept.dim() > 2 for kept in self.kept)
+            and _shapes(inputs) != self.shapes
+        ):
+            self.known, self.kept, self.complete = None, [], False  # an answer is as long as its batch
+        if self.complete or (self.known is not None and bool(self.known[indices].all())):
+            indices = indices.to(self.kept[0].device, non_blocking=self.kept[0].is_cuda)
+            return tuple(kept.index_select(0, indices) for kept in self.kept)
+        answers, self.shapes = ask(inputs), _shapes(inputs)
+        if self.known is not None:
+            self._keep(self.known, indices, answers)
+        return answers
+
+    def _keep(self, known: Tensor, indices: Tensor, answers: tuple[Tensor, ...]) -> None:
+        if not self.kept and sum(answer[0].nbytes for answer in answers) * len(known) <= _CACHE_BYTES:
+            self.kept = [answer.new_empty(len(known), *answer.shape[1:]) for answer in answers]
         if [kept.shape[1:] for kept in self.kept] != [answer.shape[1:] for answer in answers]:
             self.known, self.kept = None, []  # too large, or of another length in each batch
             return
         for kept, answer in zip(self.kept, answers, strict=True):
             kept[indices] = answer
-        self.known[indices] = True
+        known[indices] = True
+
+
+def _shapes(inputs: Inputs) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in tensors(inputs)]
+
+
+class Teacher:
+    """A model whose answers are remembered from one `distill` to the next, for the same `Source`.
+
+    The model must not change meanwhile.
+    """
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.model = model
+        self._answers: weakref.WeakKeyDictionary[Source, dict[Hashable, Answers]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def answers(self, source: Source, question: Hashable) -> Answers:
+        count = len(source) if source.repeatable else None
+        return self._answers.setdefault(source, {}).setdefault(question, Answers(count))
