@@ -1,6 +1,6 @@
 """From a user's model to a `Network`."""
 
-import dataclasses
+import inspect
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from netslim.graph.inplace import operator_name
 from netslim.graph.lift import lift
 from netslim.graph.network import Network, carry
 from netslim.graph.sizes import Spec, is_tensor, spec
-from netslim.graph.tracing import exportable, trace
+from netslim.graph.tracing import conditions, exportable, trace
 from netslim.graph.verify import compare, run
 
 
@@ -24,9 +24,15 @@ def capture(model: nn.Module, example: Inputs) -> Network:
 def capture_copy(model: nn.Module, example: Inputs) -> Network:
     """`capture` for a model that is already `exportable`. The result shares its weights."""
     example = move_to(model, example)
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    defaults = {p.name: p.default for p in parameters if isinstance(p.default, bool | int | float | str)}
+    if isinstance(model, Network):
+        positional, defaults = list(model.interface.positional), model.interface.defaults
 
     def accept(program: ExportedProgram) -> Network:
-        network = lift(program, model)
+        network = lift(program, positional, defaults)
+        network.require(*conditions(program))
         carry(model, network)
         _compare(model, network, example)
         _refuse_single_samples_if_wrong(model, network, example)
@@ -49,10 +55,12 @@ def _compare(model: nn.Module, network: Network, inputs: Inputs) -> None:
 def _refuse_single_samples_if_wrong(model: nn.Module, network: Network, example: Inputs) -> None:
     """After a bare `squeeze()`, Python sees another rank at batch size 1, and no condition records that."""
     first = next(leaf for _, leaf in network.interface.leaves if isinstance(leaf, Spec))
-    if any(operator_name(node) == "squeeze" for node in network.graph.nodes) and first.sizes and first.free(0):
+    if (
+        any(operator_name(node) == "squeeze" for node in network.graph.nodes)
+        and first.sizes
+        and first.free(0)
+    ):
         try:
             _compare(model, network, rebatch(example, 1))
         except (NetslimError, RuntimeError, IndexError, ValueError):
-            conditions = (*network.interface.conditions, f"{first.sizes[0]} != 1")
-            network.interface = dataclasses.replace(network.interface, conditions=conditions)
-            network.recompile()
+            network.require(f"{first.sizes[0]} != 1")

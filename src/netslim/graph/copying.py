@@ -15,7 +15,9 @@ def copy_of(model: nn.Module) -> nn.Module:
     """A deep copy in eval mode, with masks, weight norm and parametrizations baked in."""
     if not isinstance(model, nn.Module):
         raise NetslimError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
+        model, "_orig_mod"
+    ):
         model = next(model.children())
     # A masked weight is a computed tensor, and deepcopy refuses those.
     computed = {

@@ -33,7 +33,7 @@ def remove_inplace(graph: fx.Graph) -> None:
             family = aliases[targets[0]]
             read_later = any(position[user] > position[node] for alias in family for user in alias.users)
             if family[0].op == "call_function" and not read_later:
-                node.meta["inplace"], node.target, targets = node.target, twin, []
+                node.meta["inplace"], node.target, targets = True, twin, []
         source = targets[0] if targets else _viewed_by(node)
         aliases[node] = aliases[source] if source else []
         aliases[node].append(node)
@@ -58,7 +58,7 @@ def with_inplace_restored(graph: fx.Graph) -> fx.Graph:
             source = node.args[0]
             fresh = source.meta.get("fresh") or (operator_name(source) == "add" and is_tensor(source))
             if fresh and len(source.users) == 1:
-                node.target = node.meta["inplace"]
+                node.target = getattr(getattr(aten, f"{operator_name(node)}_"), node.target._overloadname)
     return copy
 
 
@@ -68,7 +68,9 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
     targets: list[fx.Node] = []
     for index, argument in enumerate(node.target._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
-            fx.node.map_arg(node.args[index] if index < len(node.args) else node.kwargs[argument.name], targets.append)
+            fx.node.map_arg(
+                node.args[index] if index < len(node.args) else node.kwargs[argument.name], targets.append
+            )
     return targets
 
 

@@ -38,7 +38,11 @@ class Interface:
             [
                 make("self", make.POSITIONAL_OR_KEYWORD),
                 *(make(name, make.POSITIONAL_OR_KEYWORD, default=None) for name in first),
-                *(make(name, make.KEYWORD_ONLY, default=None) for name in self.arguments if name not in first),
+                *(
+                    make(name, make.KEYWORD_ONLY, default=None)
+                    for name in self.arguments
+                    if name not in first
+                ),
             ]
         )
 
@@ -50,7 +54,9 @@ class Interface:
         values = []
         for name, tree in self.arguments.items():
             if name not in given:
-                raise NetslimError(f"The model was captured with the argument {name!r}, now missing. {REMEDY}")
+                raise NetslimError(
+                    f"The model was captured with the argument {name!r}, now missing. {REMEDY}"
+                )
             value = given.pop(name)
             leaves, found = ([value], tree) if tree.is_leaf() else pytree.tree_flatten(value)
             if found != tree:
@@ -68,11 +74,15 @@ class Interface:
         for (name, expected), value in zip(self.leaves, values, strict=True):
             if not isinstance(expected, Spec):
                 if isinstance(value, Tensor) or value != expected:
-                    raise NetslimError(f"The model was captured with {name}={expected!r} and only that. {REMEDY}")
+                    raise NetslimError(
+                        f"The model was captured with {name}={expected!r} and only that. {REMEDY}"
+                    )
                 continue
             if not isinstance(value, Tensor) or value.dim() != len(expected.sizes):
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-                raise NetslimError(f"{name} must be a tensor of shape {_pattern(expected)}, not {found}. {REMEDY}")
+                raise NetslimError(
+                    f"{name} must be a tensor of shape {_pattern(expected)}, not {found}. {REMEDY}"
+                )
             for axis, (size, actual) in enumerate(zip(expected.sizes, value.shape, strict=True)):
                 if isinstance(size, str) and size.isidentifier() and size not in symbols:
                     symbols[size], names[size] = actual, f"{name}.shape[{axis}]"

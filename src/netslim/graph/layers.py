@@ -16,7 +16,10 @@ Arguments = dict[str, Any]
 Built = tuple[nn.Module, dict[str, Tensor | None]] | None
 """An empty layer and its tensors by name, or None where no layer does what the operator does."""
 
-_CONVOLUTIONS = {False: (nn.Conv1d, nn.Conv2d, nn.Conv3d), True: (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)}
+_CONVOLUTIONS = {
+    False: (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    True: (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+}
 
 
 def lift_layers(graph: fx.Graph, parts: dict[str, Any], state: dict[str, Any]) -> None:
@@ -79,7 +82,9 @@ def _title(node: fx.Node, held: list[fx.Node], layer: nn.Module, state: dict[str
     owner, _, leaf = next((name for name in names if "bias" not in name), names[0]).rpartition(".")
     if leaf.startswith(("weight", "running_")):
         return owner or "layer"
-    return f"{owner}.{leaf.removesuffix('_weight') if leaf.endswith('_weight') else leaf + '_layer'}".lstrip(".")
+    return f"{owner}.{leaf.removesuffix('_weight') if leaf.endswith('_weight') else leaf + '_layer'}".lstrip(
+        "."
+    )
 
 
 def _register(title: str, layer: nn.Module, parts: dict[str, Any]) -> str:
@@ -105,7 +110,9 @@ def _replace(node: fx.Node, name: str, layer: nn.Module, data: list[Any]) -> Non
                 if user.args[1]:
                     user.args = hidden, user.args[1] - 1  # type: ignore[operator]
     call.meta = {key: value for key, value in node.meta.items() if key == "spec"}
-    call.meta["fresh"] = isinstance(layer, nn.modules.conv._ConvNd | nn.Linear | nn.modules.batchnorm._BatchNorm)
+    call.meta["fresh"] = isinstance(
+        layer, nn.modules.conv._ConvNd | nn.Linear | nn.modules.batchnorm._BatchNorm
+    )
     node.replace_all_uses_with(call)
     graph.erase_node(node)
 
@@ -117,7 +124,9 @@ def _convolution(name: str, a: Arguments) -> Built:
     options = {k: a[k] if isinstance(a[k], str) else tuple(a[k]) * (axes // len(a[k])) for k in keys}
     widths = weight.shape[1] * groups, weight.shape[0]
     inputs, outputs = widths[::-1] if transposed else widths
-    layer = _CONVOLUTIONS[transposed][axes - 1](inputs, outputs, tuple(weight.shape[2:]), groups=groups, **options)
+    layer = _CONVOLUTIONS[transposed][axes - 1](
+        inputs, outputs, tuple(weight.shape[2:]), groups=groups, **options
+    )
     return layer, {"weight": weight, "bias": a["bias"]}
 
 
@@ -134,7 +143,9 @@ def _linear(name: str, a: Arguments) -> Built:
 
 def _embedding(name: str, a: Arguments) -> Built:
     padding = a["padding_idx"] if a["padding_idx"] >= 0 else None
-    layer = nn.Embedding(*a["weight"].shape, padding, scale_grad_by_freq=a["scale_grad_by_freq"], sparse=a["sparse"])
+    layer = nn.Embedding(
+        *a["weight"].shape, padding, scale_grad_by_freq=a["scale_grad_by_freq"], sparse=a["sparse"]
+    )
     return (layer, {"weight": a["weight"]}) if a["weight"].is_floating_point() else None
 
 
@@ -178,7 +189,9 @@ def _recurrent(name: str, a: Arguments) -> Built:
     options = {key: a[key] for key in ("num_layers", "batch_first", "dropout", "bidirectional")}
     if state != hidden:
         options["proj_size"] = state
-    layer = (nn.LSTM if name == "lstm" else nn.GRU)(weights[0].shape[1], hidden, bias=a["has_biases"], **options)
+    layer = (nn.LSTM if name == "lstm" else nn.GRU)(
+        weights[0].shape[1], hidden, bias=a["has_biases"], **options
+    )
     return layer, dict(zip(layer._flat_weights_names, weights, strict=True))
 
 

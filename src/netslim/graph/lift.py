@@ -1,10 +1,8 @@
 """From an exported program to a `Network`."""
 
-import dataclasses
 import functools
-import inspect
 import operator
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,14 +18,14 @@ from netslim.graph.layers import lift_layers
 from netslim.graph.network import Network, unused_name
 from netslim.graph.normalize import normalize, prune_unused
 from netslim.graph.sizes import Size, Spec, spec
-from netslim.graph.tracing import conditions
+from netslim.graph.tracing import formula_text
 
 _META = ("spec", "count", "mutable", "inplace", "fresh", "flattens")
 _PRIMES = (101, 103, 107, 109, 113, 127, 131, 137, 139, 149, 151, 157, 163, 167, 173, 179)
 
 
-def lift(program: ExportedProgram, model: nn.Module | None = None) -> Network:
-    """The program as a `Network` that shares its weights. `model` supplies the names of arguments."""
+def lift(program: ExportedProgram, positional: Sequence[str], defaults: dict[str, Any]) -> Network:
+    """The program as a `Network` that shares its weights, given the model's parameter names and defaults."""
     signature = program.graph_signature
     if any(output.kind != OutputKind.USER_OUTPUT for output in signature.output_specs):
         raise NetslimError("The program returns updates to its own state. Export it without decompositions.")
@@ -63,10 +61,10 @@ def lift(program: ExportedProgram, model: nn.Module | None = None) -> Network:
         node.type = None
     used = {str(n.target): parts[str(n.target)] for n in graph.nodes if n.op in ("call_module", "get_attr")}
 
-    interface = _interface(program, model, tuple(leaves))
-    required = [*map(sizes.text, conditions(program)), *pinned]
-    interface = dataclasses.replace(interface, conditions=tuple(dict.fromkeys(c for c in required if c != "True")))
-    like = next((t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0))
+    interface = _interface(program, list(positional), defaults, tuple(leaves), tuple(pinned))
+    like = next(
+        (t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0)
+    )
     weights = (t for t in state.values() if isinstance(t, nn.Parameter) and t.is_floating_point())
     return Network(graph, used, interface, next(weights, like).detach())
 
@@ -76,9 +74,7 @@ class _Sizes:
 
     def __init__(self, graph: fx.Graph) -> None:
         import sympy
-        from torch.utils._sympy.printers import PythonPrinter
 
-        self.text = functools.cache(PythonPrinter().doprint)
         self.example: dict[Any, Any] = {}
         for node in graph.find_nodes(op="placeholder"):
             for size in getattr(node.meta.get("val"), "shape", ()):
@@ -91,10 +87,10 @@ class _Sizes:
     def _measure(self, formula: Any) -> tuple[int, Size, int]:
         example, generic = formula.xreplace(self.example), formula.xreplace(self.generic)
         if not (example.is_Integer and generic.is_Integer):  # depends on the data
-            return 2, self.text(formula), 7919 + hash(formula) % 7919
+            return 2, formula_text(formula), 7919 + hash(formula) % 7919
         # `view(n, -1, h, w)` gives formulas such as `16*h*w // (h*w)`, which only look variable.
         fixed = example == generic and not any(word in str(formula) for word in ("Min", "Max", "Mod"))
-        return int(example), int(example) if fixed else self.text(formula), int(generic)
+        return int(example), int(example) if fixed else formula_text(formula), int(generic)
 
     def of(self, size: int | torch.SymInt) -> tuple[int, Size, int]:
         return (size, size, size) if isinstance(size, int) else self.measure(size.node.expr)
@@ -102,7 +98,9 @@ class _Sizes:
     def describe(self, node: fx.Node) -> None:
         value = node.meta.get("val")
         if isinstance(value, Tensor):
-            shape, sizes, generic = zip(*map(self.of, value.shape), strict=True) if value.dim() else ((), (), ())
+            shape, sizes, generic = (
+                zip(*map(self.of, value.shape), strict=True) if value.dim() else ((), (), ())
+            )
             node.meta["spec"] = Spec(shape, sizes, generic, value.dtype)
         elif isinstance(value, list | tuple) and node.op == "call_function":
             node.meta["count"] = len(value)
@@ -120,14 +118,18 @@ def _inline_wrappers(graph: fx.Graph, root: nn.Module, parts: dict[str, Any]) ->
             body, *operands = node.args[1 if name == "wrap_with_set_grad_enabled" else 4 :]
             inner = root.get_submodule(body.target).graph
             with graph.inserting_before(node):
-                results = graph.graph_copy(inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True)))
+                results = graph.graph_copy(
+                    inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
+                )
             for user in list(node.users):
                 assert user.target is operator.getitem
                 user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
                 graph.erase_node(user)
             graph.erase_node(node)
             graph.erase_node(body)
-            _inline_wrappers(graph, nn.ModuleDict({**root._modules, **root.get_submodule(body.target)._modules}), parts)  # type: ignore[dict-item]
+            _inline_wrappers(
+                graph, nn.ModuleDict({**root._modules, **root.get_submodule(body.target)._modules}), parts
+            )  # type: ignore[dict-item]
             return
     parts.update({node.target: root.get_submodule(node.target) for node in graph.find_nodes(op="get_attr")})
 
@@ -144,18 +146,17 @@ def _tied(state: dict[str, Any]) -> dict[str, Any]:
     return {name: first.setdefault(key(value), value) for name, value in state.items()}
 
 
-def _interface(program: ExportedProgram, model: nn.Module | None, leaves: tuple[Any, ...]) -> Interface:
+def _interface(
+    program: ExportedProgram,
+    positional: list[str],
+    defaults: dict[str, Any],
+    leaves: tuple[tuple[str, Any], ...],
+    conditions: tuple[str, ...],
+) -> Interface:
     call = program.call_spec
     args, kwargs = pytree.tree_unflatten(range(call.in_spec.num_leaves), call.in_spec)
-    parameters: Iterable[inspect.Parameter] = inspect.signature(model.forward).parameters.values() if model else ()
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    for index in range(len(positional), len(args)):  # `*args`, or a file, which names only its leaves
+    for index in range(len(positional), len(args)):  # `*args`, or a file that names only its leaves
         positional.append(leaves[args[index]][0] if isinstance(args[index], int) else f"arg{index}")
-    if model is None:
-        positional += kwargs
     given = {**dict(zip(positional, args, strict=False)), **kwargs}
-    defaults = {p.name: p.default for p in parameters if isinstance(p.default, bool | int | float | str)}
     trees = {name: pytree.tree_structure(value) for name, value in given.items()}
-    return Interface(tuple(positional), trees, leaves, (), call.out_spec, defaults)
-
-
+    return Interface(tuple(positional), trees, leaves, conditions, call.out_spec, defaults)

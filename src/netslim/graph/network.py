@@ -1,6 +1,8 @@
 """The one form of a captured model: real layers under their original names, joined by a graph."""
 
+import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -65,6 +67,12 @@ class Network(Container):
     def part(self, node: fx.Node) -> Any:
         """The layer or tensor that a `call_module` or `get_attr` node names."""
         return functools.reduce(getattr, str(node.target).split("."), self)
+
+    def require(self, *conditions: str) -> None:
+        """Refuse inputs whose sizes do not meet these formulas as well."""
+        merged = tuple(dict.fromkeys((*self.interface.conditions, *conditions)))
+        self.interface = dataclasses.replace(self.interface, conditions=merged)
+        self._checked.clear()
 
     def recompile(self) -> None:
         code = with_inplace_restored(self.graph).python_code(root_module="self")
@@ -160,7 +168,9 @@ class Network(Container):
             (
                 node.name,
                 node.op,
-                _Operator(str(node.target)) if isinstance(node.target, torch._ops.OpOverload) else node.target,
+                _Operator(str(node.target))
+                if isinstance(node.target, torch._ops.OpOverload)
+                else node.target,
                 fx.node.map_arg((node.args, node.kwargs), lambda used: _Reference(used.name)),
                 node.meta,
             )
@@ -207,6 +217,7 @@ def carry(source: nn.Module, target: nn.Module) -> None:
 
 def unused_name(name: str, taken: Parts) -> str:
     """`name`, or a variant that clashes with no other part and no attribute of a `Network`."""
+    name = re.sub(r"[^\w.+\-@ /]", "_", name)  # names are pasted into generated code
     head, dot, rest = name.partition(".")
     if hasattr(Network, head) or head in ("graph", "interface"):
         name = f"{head}_{dot}{rest}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from netslim.graph.sizes import Spec
 
@@ -13,7 +13,9 @@ from netslim.graph.sizes import Spec
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by their schema names, defaults included."""
     return {
-        argument.name: node.args[i] if i < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+        argument.name: node.args[i]
+        if i < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
         for i, argument in enumerate(node.target._schema.arguments)  # type: ignore[union-attr]
     }
 
@@ -71,3 +73,9 @@ def constant_values(parts: Mapping[str, Any]) -> Callable[[fx.Node], Any]:
         return values[node]
 
     return value
+
+
+def like(old: Tensor, value: Tensor) -> Tensor:
+    """`value` in the place of `old`: a parameter if that was one, as trainable, in its dtype and on its device."""
+    value = value.detach().to(old).contiguous()
+    return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value

@@ -68,7 +68,9 @@ def axis_order(node: fx.Node) -> list[int]:
 
 def _sizes_of(node: Any) -> list[Any]:
     sizes = enumerate(spec(node).sizes)
-    return [n if isinstance(n, int) else node.graph.call_function(aten.sym_size.int, (node, a)) for a, n in sizes]
+    return [
+        n if isinstance(n, int) else node.graph.call_function(aten.sym_size.int, (node, a)) for a, n in sizes
+    ]
 
 
 def _slice(source: Any, axis: int, start: int, width: int) -> fx.Node:
@@ -95,7 +97,9 @@ def _split_to_slices(node: fx.Node) -> None:
 def _glu_to_gate(node: fx.Node) -> None:
     axis = named_arguments(node)["dim"] % len(shape(node))
     if not spec(node).free(axis):
-        value, gate = (_slice(node.args[0], axis, start, shape(node)[axis]) for start in (0, shape(node)[axis]))
+        value, gate = (
+            _slice(node.args[0], axis, start, shape(node)[axis]) for start in (0, shape(node)[axis])
+        )
         node.target = aten.mul.Tensor
         node.args = value, add_call(node.graph, aten.sigmoid.default, (gate,), spec(node))
 
@@ -107,7 +111,9 @@ def _repeat_shared_heads(node: fx.Node) -> None:
         for name in ("key", "value"):
             shared, axis = arguments[name], len(shape(node)) - 3
             call = shared, heads // shape(shared)[axis], axis
-            repeated = add_call(node.graph, aten.repeat_interleave.self_int, call, spec(shared).resized({axis: heads}))
+            repeated = add_call(
+                node.graph, aten.repeat_interleave.self_int, call, spec(shared).resized({axis: heads})
+            )
             set_argument(node, name, repeated)
         node.kwargs = {key: value for key, value in node.kwargs.items() if key != "enable_gqa"}
 
@@ -157,7 +163,10 @@ def _split_before_transpose(node: fx.Node) -> None:
         back = [axis for old in range(len(order)) for axis in blocks[order.index(old)][1]]
         sizes = [node.args[1][axis] for axis in back]  # type: ignore[index]
         split = add_call(node.graph, aten.reshape.default, (first.args[0], sizes), spec(node).permuted(back))
-        node.target, node.args = aten.permute.default, (split, [back.index(axis) for axis in range(len(back))])
+        node.target, node.args = (
+            aten.permute.default,
+            (split, [back.index(axis) for axis in range(len(back))]),
+        )
 
 
 def _pin_linear_inputs(graph: fx.Graph, parts: dict[str, Any]) -> list[str]:
@@ -165,14 +174,18 @@ def _pin_linear_inputs(graph: fx.Graph, parts: dict[str, Any]) -> list[str]:
     pinned = _linear_input_sizes(graph, parts)
     for node in list(graph.nodes):
         if is_tensor(node) and node.op != "placeholder":
-            node.meta["spec"] = spec(node).resized({a: pinned[n] for a, n in enumerate(spec(node).sizes) if n in pinned})
+            node.meta["spec"] = spec(node).resized(
+                {a: pinned[n] for a, n in enumerate(spec(node).sizes) if n in pinned}
+            )
         elif node.target is aten.sym_size.int and not spec(node.args[0]).free(node.args[1]):
             node.target, node.args = operator.pos, (shape(node.args[0])[node.args[1]],)
     return [f"{formula} == {size}" for formula, size in pinned.items()]
 
 
 def _linear_input_sizes(graph: fx.Graph, parts: dict[str, Any]) -> dict[Any, int]:
-    inputs = [n.args[0] for n in graph.nodes if n.op == "call_module" and isinstance(parts[n.target], nn.Linear)]
+    inputs = [
+        n.args[0] for n in graph.nodes if n.op == "call_module" and isinstance(parts[n.target], nn.Linear)
+    ]
     return {spec(x).sizes[-1]: shape(x)[-1] for x in inputs if spec(x).free(-1)}
 
 

@@ -16,7 +16,15 @@ from netslim.errors import NetslimError
 Size = int | str
 """A fixed size, or a Python formula of symbols such as `s0 // 2`."""
 
-_SCOPE = {"__builtins__": {}, "math": math, "torch": torch, "max": max, "min": min, "abs": abs, "round": round}
+_SCOPE = {
+    "__builtins__": {},
+    "math": math,
+    "torch": torch,
+    "max": max,
+    "min": min,
+    "abs": abs,
+    "round": round,
+}
 _FUNCTIONS = {"max", "min", "abs", "round", "math.floor", "math.ceil", "math.trunc", "math.sqrt"} | {
     f"torch.{name}" for name in ("sym_float", "sym_int", "sym_max", "sym_min", "_sym_sqrt")
 }
@@ -46,7 +54,9 @@ class Spec:
         return Spec(put(self.shape), put(self.sizes), put(self.generic), self.dtype)
 
     def permuted(self, order: list[int]) -> "Spec":
-        shape, sizes, generic = zip(*[(self.shape[a], self.sizes[a], self.generic[a]) for a in order], strict=True)
+        shape, sizes, generic = zip(
+            *[(self.shape[a], self.sizes[a], self.generic[a]) for a in order], strict=True
+        )
         return Spec(shape, sizes, generic, self.dtype)
 
 
@@ -75,7 +85,9 @@ def reshape_blocks(before: Spec, after: Spec) -> list[tuple[range, range]]:
         for j in range(len(after.shape) + 1):
             if j >= cuts[-1][1] and (same(slice(i), slice(j)) or same(slice(i, None), slice(j, None))):
                 cuts.append((i, j))
-    return [(range(i, k), range(j, m)) for (i, j), (k, m) in zip(cuts, cuts[1:], strict=False) if k > i or m > j]
+    return [
+        (range(i, k), range(j, m)) for (i, j), (k, m) in zip(cuts, cuts[1:], strict=False) if k > i or m > j
+    ]
 
 
 def evaluate(formula: Size, symbols: Mapping[str, Any]) -> Any:
@@ -93,12 +105,16 @@ def _compiled(formula: str) -> CodeType:
     # Formulas also come from files, so nothing but arithmetic may reach `eval`.
     def harmless(node: ast.AST) -> bool:
         if isinstance(node, ast.Call):
-            return ast.unparse(node.func) in _FUNCTIONS and not node.keywords and all(map(harmless, node.args))
+            return (
+                ast.unparse(node.func) in _FUNCTIONS and not node.keywords and all(map(harmless, node.args))
+            )
         if isinstance(node, ast.Constant):
             return isinstance(node.value, int | float)
         return isinstance(node, _ARITHMETIC) and all(map(harmless, ast.iter_child_nodes(node)))
 
     tree = ast.parse(formula, mode="eval")
     if not harmless(tree.body):
-        raise NetslimError(f"The size formula {formula[:80]!r} is not plain arithmetic. Export the model again.")
+        raise NetslimError(
+            f"The size formula {formula[:80]!r} is not plain arithmetic. Export the model again."
+        )
     return compile(tree, "<size>", "eval")

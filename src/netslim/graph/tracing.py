@@ -60,8 +60,8 @@ def trace(model: nn.Module, example: Inputs, dynamic: Dynamic, accept: Callable[
     return accept(program)
 
 
-def conditions(program: ExportedProgram) -> list[Any]:
-    """The sympy conditions on sizes under which the model's own Python took the traced path.
+def conditions(program: ExportedProgram) -> list[str]:
+    """The conditions on sizes under which the model's own Python took the traced path.
 
     Conditions raised inside operators are left out: the graph still holds those operators, and they
     handle any size themselves.
@@ -74,7 +74,15 @@ def conditions(program: ExportedProgram) -> list[Any]:
         file = Path(getattr(guard.sloc.framework_loc, "filename", ""))
         return file.is_relative_to(_TORCH) and not file.is_relative_to(_TORCH / "nn")
 
-    return [sizes[0].node.shape_env.replace(guard.expr) for guard in guards if not in_operator(guard)]
+    kept = (sizes[0].node.shape_env.replace(guard.expr) for guard in guards if not in_operator(guard))
+    return [formula_text(condition) for condition in kept if condition.free_symbols]
+
+
+def formula_text(formula: Any) -> str:
+    """A sympy formula as Python."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(formula)
 
 
 def _export(model: nn.Module, example: Inputs, level: Dynamic) -> ExportedProgram:
@@ -97,11 +105,17 @@ def _export(model: nn.Module, example: Inputs, level: Dynamic) -> ExportedProgra
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]  # so that `n == 1` is seen
             _patches.register_lstm_while_loop_decomposition(),  # the defaults unroll time, which fixes it
             _patches.register_gru_while_loop_decomposition(),
-            *(layer.register_forward_hook(_refuse_long_formulas) for layer in model.modules() if level is True),
+            *(
+                layer.register_forward_hook(_refuse_long_formulas)
+                for layer in model.modules()
+                if level is True
+            ),
         ):
             stack.enter_context(context)
-        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes if level else None, strict=False)
-    if not any(condition.rel_op == "!=" for condition in conditions(program) if condition.is_Relational):
+        program = torch.export.export(
+            model, args, kwargs, dynamic_shapes=shapes if level else None, strict=False
+        )
+    if not any("!=" in condition for condition in conditions(program)):
         # Operators ask whether a size is one only to choose strides; kept, that would refuse batch size 1.
         program._guards_code = [guard for guard in program._guards_code if "!=" not in guard]
     return program

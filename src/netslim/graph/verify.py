@@ -1,7 +1,7 @@
 """Checking that a rewritten model is still the same function."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from netslim.calls import Inputs, call, map_tensors, rebatch, seeded, tensors
 from netslim.errors import NetslimError
+from netslim.graph.units import Keep, select
 
 # Relative to an output's largest value. Rounding in a deep network stays about 30 times below these.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 3e-4, torch.float16: 3e-2, torch.bfloat16: 1e-1}
@@ -19,15 +20,22 @@ class Mismatch(NetslimError):
     """A rewrite changed the function, so its result was thrown away."""
 
 
-def verify(original: nn.Module, new: nn.Module, example: Inputs, precision: torch.dtype) -> None:
-    """Raise `Mismatch` unless both agree on the example and on noisy inputs at other batch sizes."""
-    compare(run(original, example), run(new, example), precision)
-    for inputs in _variations(example):
+def verify(
+    original: nn.Module, new: nn.Module, example: Inputs, precision: torch.dtype, keeps: Sequence[Keep]
+) -> None:
+    """Raise `Mismatch` unless both agree on the example and on noisy inputs at other batch sizes.
+
+    `keeps` says which part of each of the original's output tensors the new model returns.
+    """
+    for inputs in (example, *_variations(example)):
         try:
             expected, actual = run(original, inputs), run(new, inputs)
-        except Exception:  # a batch size that one of them refuses is an error for the user, not a wrong answer
-            continue
-        compare(expected, actual, precision)
+        except Exception:
+            if inputs is example:
+                raise
+            continue  # a batch size that is refused gives the user an error, not a wrong answer
+        parts = iter(keeps)
+        compare(map_tensors(lambda x, parts=parts: select(x, next(parts)), expected), actual, precision)  # type: ignore[misc]
 
 
 def run(model: nn.Module, inputs: Inputs) -> Any:
@@ -52,7 +60,9 @@ def compare(expected: Any, actual: Any, precision: torch.dtype) -> None:
             if old != new:
                 raise _mismatch(f"output {index} is {new!r} instead of {old!r}")
         elif (old.shape, old.dtype) != (new.shape, new.dtype):
-            raise _mismatch(f"output {index} is {new.dtype} {tuple(new.shape)}, not {old.dtype} {tuple(old.shape)}")
+            raise _mismatch(
+                f"output {index} is {new.dtype} {tuple(new.shape)}, not {old.dtype} {tuple(old.shape)}"
+            )
         elif old.numel():
             inexact = old.is_floating_point() or old.is_complex()
             limit = _TOLERANCE[precision] * float(old.abs().nan_to_num(0, 0).max()) if inexact else 0
@@ -73,7 +83,10 @@ def _variations(example: Inputs) -> list[Inputs]:
     def noisy(x: Tensor) -> Tensor:
         if not x.is_floating_point() or not x.numel():
             return x
-        return x + torch.randn(x.shape, generator=generator).to(x) * (float(x.float().std(correction=0)) or 1) / 2
+        return (
+            x
+            + torch.randn(x.shape, generator=generator).to(x) * (float(x.float().std(correction=0)) or 1) / 2
+        )
 
     generator = torch.Generator().manual_seed(0)
     return [map_tensors(noisy, rebatch(example, size)) for size in dict.fromkeys((1, 3, batch_size(example)))]
