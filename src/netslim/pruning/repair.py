@@ -1,0 +1,82 @@
+"""Carrying out a choice: zero what goes, repair what stays, and shrink."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, fx
+
+from netslim.graph import Network, shrink
+from netslim.pruning.choose import Choice
+from netslim.pruning.eliminate import removal
+from netslim.pruning.matrix import Matrix
+from netslim.pruning.moments import precise
+from netslim.pruning.refit import Refit
+from netslim.pruning.survey import Survey
+
+
+def apply(
+    survey: Survey,
+    choice: Choice,
+    *,
+    effort: float = 1.0,
+    update: Callable[[float], None] = lambda done: None,
+) -> Network:
+    """The smaller network, repaired and ready to train. `effort` is the share of the samples used."""
+    return shrink(zeroed(survey, choice, effort, update), survey.example)
+
+
+def removed_inputs(survey: Survey, choice: Choice) -> dict[str, Tensor]:
+    """For each layer that loses input channels, a mask of them."""
+    gone: dict[str, Tensor] = {}
+    for group, width in choice.widths.items():
+        curve = survey.curves[group]
+        for name, units in curve.group.readers.items():
+            gone[name] = curve.removed(units, width) | gone.get(name, False)
+    return {name: mask for name, mask in gone.items() if mask.any()}
+
+
+@torch.no_grad()
+def zeroed(survey: Survey, choice: Choice, effort: float, update: Callable[[float], None]) -> Network:
+    """A full-size copy in which nothing reads the removed units, and dropped branches give zero."""
+    pruned, refit, gone = copy.deepcopy(survey.network), survey.refit, removed_inputs(survey, choice)
+    for name, mask in gone.items():
+        matrix = Matrix(pruned.get_submodule(name))
+        weight, columns = precise(matrix.weight()), matrix.per_feature(mask)
+        if refit and name in refit.layers and not refit.sequential(name):
+            regression = refit.regression(name)
+            refit.store(
+                pruned, name, weight + removal(regression.inverse(), weight, columns), regression.x_mean
+            )
+        else:
+            matrix.layer.weight.copy_(
+                matrix.unfold(weight.masked_fill(columns[:, None].to(weight.device), 0))
+            )
+    dropped = [survey.blocks[name] for name in choice.dropped]
+    for block in dropped:
+        for parameter in pruned.get_submodule(block.last).parameters(recurse=False):
+            parameter.zero_()
+    if refit:
+        idle = {node for block in dropped for node in block.nodes}
+        layers = {
+            name: ~gone[name] if name in gone else None for name in _disturbed(survey, refit, gone, idle)
+        }
+        batches = refit.calibration.batches
+        refit.run(pruned, layers, batches[: max(round(effort * len(batches)), 1)], idle, update=update)
+    for name, parameter in pruned.named_parameters():
+        parameter.requires_grad_(name not in survey.frozen)
+    return pruned
+
+
+def _disturbed(survey: Survey, refit: Refit, gone: dict[str, Tensor], idle: set[str]) -> list[str]:
+    """The layers to refit: those that lose inputs, and those behind a change unless the user ignores them."""
+    changed: set[fx.Node] = set()
+    layers = []
+    for node in survey.network.graph.nodes:
+        name = str(node.target) if node.op == "call_module" else ""
+        if name in gone or node.name in idle or not changed.isdisjoint(node.all_input_nodes):
+            changed.add(node)
+            fits = node.name not in idle and refit.sequential(name)
+            if fits and (name in gone or not survey.selection.ignores(name)):
+                layers.append(name)
+    return layers

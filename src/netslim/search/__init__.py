@@ -1,0 +1,1 @@
+"""Trying many prunings of one model: `compress` and `sweep`."""
