@@ -10,9 +10,8 @@ import torch
 import transformers
 from PIL import Image
 
-from netslim import NetslimError
+from netslim import NetslimError, load
 from netslim.data import as_source
-from netslim.models import load_model
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), dtype=np.uint8)).resize(
     (201, 170)
@@ -20,12 +19,12 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), dt
 
 
 def test_timm_brings_its_preprocessing_and_imagenet_names():
-    model = load_model("timm:test_resnet", pretrained=False)
+    model = load("timm:test_resnet", pretrained=False)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     inputs, labels = as_source(([PHOTO, PHOTO], ["goldfish", "n01440764"]), model=model).head(2)
     torch.testing.assert_close(inputs[0], transform(PHOTO))
     assert labels.tolist() == [1, 0]
-    assert "classes" not in load_model("timm:test_resnet", pretrained=False, num_classes=5).preprocessing
+    assert "classes" not in load("timm:test_resnet", pretrained=False, num_classes=5).preprocessing
 
 
 def test_a_timm_folder(tmp_path):
@@ -35,7 +34,7 @@ def test_a_timm_folder(tmp_path):
         json.dumps(config | {"pretrained_cfg": {"input_size": [3, 32, 32]}})
     )
     safetensors.torch.save_file(original.state_dict(), tmp_path / "model.safetensors")
-    model = load_model(tmp_path)
+    model = load(tmp_path)
     assert torch.equal(model.fc.weight, original.fc.weight)
     assert model.preprocessing["classes"] == ["no", "yes"]
 
@@ -50,13 +49,13 @@ def test_a_text_model_brings_its_tokenizer_and_labels(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "a.tsv").write_text("sentence\tlabel\nbad\tnegative\n" + "good film " * 9 + "\tpositive\n")
 
-    model = load_model(f"hf:{tmp_path}")
+    model = load(f"hf:{tmp_path}")
     source = as_source(tmp_path / "a.tsv", model=model)
     inputs, labels = source.head(2)
     assert inputs["input_ids"].tolist() == [[2, 6, 3, 0, 0, 0], [2, 5, 7, 5, 7, 3]]
     assert labels.tolist() == [1, 0] and source.lengths.tolist() == [3, 6]
     assert model(**inputs).logits.dtype == torch.float32
-    assert load_model(tmp_path, num_labels=5)(**inputs).logits.shape == (2, 5)
+    assert load(tmp_path, num_labels=5)(**inputs).logits.shape == (2, 5)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_an_image_model_brings_its_processor(tmp_path, kind, settings):
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
     processor = getattr(transformers, kind)(**settings)
     processor.save_pretrained(tmp_path)
-    inputs = as_source([PHOTO], model=load_model(tmp_path)).example()
+    inputs = as_source([PHOTO], model=load(tmp_path)).example()
     # The two libraries round a resized pixel differently, by up to two levels.
     torch.testing.assert_close(inputs, processor(PHOTO, return_tensors="pt").pixel_values, atol=0.04, rtol=0)
 
@@ -82,5 +81,5 @@ def test_code_in_a_hub_folder_is_not_run(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(NetslimError, match="no code is run"):
-        load_model(tmp_path)
+        load(tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch.nn.utils import prune
 
-from netslim import NetslimError
-from netslim.models import BUILTIN, described, load_model
+from netslim import NetslimError, load
+from netslim.models import BUILTIN, load_model
 
 CODE = """
 from torch import nn
@@ -34,8 +34,8 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def net(weights=None, **arguments):
-    return load_model("my_network.py:Net", weights, **{"classes": 3} | arguments)
+def net(weights=None, classes=3, seed=0):
+    return load_model("my_network.py:Net", weights, {"classes": classes}, seed)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ def test_built_in_networks_have_their_published_sizes(name, parameters):
     assert torch.equal(torch.get_rng_state(), state)
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
     record = model.preprocessing
-    assert load_model(name, classes=7)(torch.zeros(2, record["channels"], *record["size"])).shape == (2, 7)
+    assert load_model(name, None, {"classes": 7})(
+        torch.zeros(2, record["channels"], *record["size"])
+    ).shape == (2, 7)
 
 
 def test_the_retrained_resnet_takes_small_images():
@@ -66,8 +68,8 @@ def test_the_retrained_resnet_takes_small_images():
 
 def test_code_by_file_or_module(folder):
     assert net()[2].out_features == 3
-    assert load_model("my_network:Net", classes=6)[2].out_features == 6
-    assert load_model("torch.nn:Linear", in_features=2, out_features=9).out_features == 9
+    assert load("my_network:Net", classes=6)[2].out_features == 6
+    assert load("torch.nn:Linear", in_features=2, out_features=9).out_features == 9
 
 
 def prefixed(state, prefix):
@@ -166,15 +168,12 @@ def test_bad_names(folder, spec, message):
 
 def test_the_users_word_on_preprocessing(tmp_path):
     (tmp_path / "names.txt").write_text("cat\r\ndog\r\n", "utf-8-sig")
-    record = described({"std": [2.0]}, size=8, mean=torch.tensor([0.5]), class_names=tmp_path / "names.txt")
-    assert record == {
-        "std": [2.0],
-        "size": [8, 8],
-        "resize": "crop",
-        "mean": [0.5],
-        "classes": ["cat", "dog"],
-    }
-    assert described({}, mean=(124, 116, 104), std=58)["divisor"] == 1
+    model = torch.nn.Linear(1, 2)
+    model.preprocessing = {"std": [2.0], "divisor": 1}
+    loaded = load(model, size=8, mean=torch.tensor([0.5]), class_names=tmp_path / "names.txt")
+    expected = {"std": [2.0], "size": [8, 8], "resize": "crop", "mean": [0.5], "classes": ["cat", "dog"]}
+    assert loaded.preprocessing == expected and model.preprocessing == {"std": [2.0], "divisor": 1}
+    assert load(model, mean=(124, 116, 104), std=58).preprocessing["divisor"] == 1
     for options in ({"std": 0}, {"size": -1}, {"mean": [0.1, 0.2]}, {"class_names": "none.txt"}):
         with pytest.raises(NetslimError):
-            described({}, **options)
+            load(model, **options)

@@ -93,8 +93,8 @@ def _open(data: Any, collate: Collate) -> Source:
     if isinstance(data, torch_data.IterableDataset) or not hasattr(data, "__getitem__"):
         if not isinstance(data, Iterable):
             raise NetslimError(
-                f"Cannot use a {type(data).__name__} as data. Pass (inputs, labels), inputs alone, a Dataset, "
-                "a DataLoader, a path or a data set's name."
+                f"Cannot use a {type(data).__name__} as data. Pass (inputs, labels), inputs alone, "
+                "a Dataset, a DataLoader, a path or a data set's name."
             )
         return _from_stream(data, collate, {})
     if isinstance(data, list | tuple) and data and is_batch(data[0], collate):

@@ -2,7 +2,19 @@
 
 from netslim.models.builtin import BUILTIN
 from netslim.models.code import find
-from netslim.models.describe import described
+from netslim.models.describe import described, merged
+from netslim.models.example import example_for
+from netslim.models.saving import destination, save, writable
 from netslim.models.specs import load_model
 
-__all__ = ["BUILTIN", "described", "find", "load_model"]
+__all__ = [
+    "BUILTIN",
+    "described",
+    "destination",
+    "example_for",
+    "find",
+    "load_model",
+    "merged",
+    "save",
+    "writable",
+]

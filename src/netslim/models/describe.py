@@ -12,7 +12,6 @@ from netslim.files import PathLike
 
 
 def described(
-    record: Preprocessing,
     *,
     size: int | Sequence[int] | None = None,
     mean: float | Sequence[float] | None = None,
@@ -22,30 +21,35 @@ def described(
     tokenizer: str | None = None,
     max_length: int | None = None,
 ) -> Preprocessing:
-    """`record` with each option that is not None."""
-    record = dict(record)
+    """The entries of a record for each option that is not None."""
+    record: Preprocessing = {}
     if size is not None:
         sides = _numbers("size", size, (1, 2), "a side, or a height and a width", positive=True)
-        record |= {
-            "size": [math.ceil(sides[0]), math.ceil(sides[-1])],
-            "resize": record.get("resize", "crop"),
-        }
+        record["size"] = [math.ceil(sides[0]), math.ceil(sides[-1])]
     if divisor is not None:
         record["divisor"] = _numbers("divisor", divisor, (1,), "a number above 0", positive=True)[0]
     for name, value in (("mean", mean), ("std", std)):
         if value is not None:
             wanted = f"one number{' above 0' * (name == 'std')}, or one for each channel"
             record[name] = _numbers(name, value, (1, 3, 4), wanted, positive=name == "std")
-    if divisor is None and max(record.get("mean", [0]) + record.get("std", [1])) > 2 and (mean or std):
+    if divisor is None and max(record.get("mean", [0]) + record.get("std", [1])) > 2:
         record["divisor"] = 1  # no mean or deviation of values in [0, 1] is that large
     if class_names is not None:
-        record = {key: value for key, value in record.items() if key != "class_ids"}
         record["classes"] = _names(class_names)
     if tokenizer is not None:
         record["tokenizer"] = str(Path(tokenizer).absolute()) if Path(tokenizer).is_dir() else tokenizer
     if max_length is not None:
         record["max_length"] = int(_numbers("max_length", max_length, (1,), "1 or more", positive=True)[0])
     return record
+
+
+def merged(record: Preprocessing, given: Preprocessing) -> Preprocessing:
+    """A model's `record`, with the user's entries in place of its own."""
+    stale = {"class_ids"} if "classes" in given else set()
+    if {"mean", "std"} & set(given):  # a mean is on the scale of [0, 1] unless the user says otherwise
+        stale |= {"divisor"}
+    resizing = {"resize": "crop"} if "size" in given else {}
+    return resizing | {key: value for key, value in record.items() if key not in stale} | given
 
 
 def _numbers(name: str, value: Any, counts: tuple[int, ...], wanted: str, positive: bool) -> list[float]:

@@ -3,12 +3,13 @@
 import difflib
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from netslim import graph
+from netslim import graph, pruning
 from netslim.calls import seeded
 from netslim.errors import NetslimError
 from netslim.files import PathLike
@@ -20,11 +21,18 @@ FORMS = "a built-in name, file.py:Class, package.module:function, timm:NAME, hf:
 
 
 def load_model(
-    spec: PathLike, weights: PathLike | None = None, /, seed: int = 0, **arguments: Any
+    spec: Any, weights: PathLike | None = None, arguments: Mapping[str, Any] | None = None, seed: int = 0
 ) -> nn.Module:
-    """The model that `spec` names, in eval mode. Its constructor gets `arguments`, under `seed`."""
-    with seeded(seed):
-        model = _make(os.fspath(spec), arguments, fresh=weights is None)
+    """The model that `spec` names, or a copy of a live one, in eval mode. `arguments` construct it."""
+    if isinstance(spec, str | os.PathLike):
+        with seeded(seed):
+            model = _make(os.fspath(spec), dict(arguments or {}), fresh=weights is None)
+    elif keras.is_keras(spec):
+        model = keras.load_keras(spec)
+    else:
+        model = code.build(
+            graph.copy_of(spec) if isinstance(spec, nn.Module) else spec, "the model", arguments or {}
+        )
     if weights is not None:
         checkpoints.load_weights(model, weights)
     return model.eval()
@@ -62,7 +70,9 @@ def _from_file(path: Path) -> nn.Module:
     if keras.is_keras(path):
         return keras.load_keras(path)
     if suffix == ".pt2":
-        return graph.load(path)
+        model = graph.load(path)
+        pruning.reattach(model)
+        return model
     if suffix == ".py":
         raise NetslimError(f"{path} is code. Name the class or function in it too, as {path}:Class.")
     if suffix in checkpoints.SUFFIXES:

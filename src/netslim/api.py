@@ -1,0 +1,149 @@
+"""The public verbs. Wherever one only reads a model, a name or a path will do as well as a module."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from torch import nn
+
+from netslim import graph, models, pruning, runtimes, training
+from netslim.calls import Inputs
+from netslim.errors import NetslimError
+from netslim.files import PathLike
+from netslim.models import keras
+from netslim.report import summary as summaries
+from netslim.search import sweep as sweeps
+
+__all__ = [
+    "benchmark",
+    "distill",
+    "evaluate",
+    "export",
+    "load",
+    "prune",
+    "simplify",
+    "summary",
+    "sweep",
+    "train",
+]
+
+Options = ParamSpec("Options")
+Result = TypeVar("Result")
+
+
+def load(
+    model: Any,
+    weights: PathLike | None = None,
+    *,
+    size: int | Sequence[int] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    divisor: float | None = None,
+    class_names: Sequence[str] | PathLike | None = None,
+    tokenizer: str | None = None,
+    max_length: int | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    arguments: Mapping[str, Any] | None = None,
+    **more_arguments: Any,
+) -> Any:
+    """A module in eval mode; or, for a .onnx, .xml or .tflite file, a callable that runs it on `threads`.
+
+    Args:
+        model: a built-in name, `file.py:Class`, `package.module:function`, `timm:NAME`, `hf:NAME`, a hub
+            folder, a .pt2, .keras or .h5 file, an exported file, or a live model, which is copied.
+        weights: a state dict or safetensors file to fill it from.
+        size, mean, std, divisor: raw pixels are resized, and become `(pixel / divisor - mean) / std`.
+        class_names: the classes in the order of the outputs, or a file that lists them.
+        tokenizer, max_length: a hub tokenizer for sentences, and the most tokens that it keeps.
+        seed: for the weights of a new model.
+        arguments: for the constructor, as is any other keyword.
+
+    >>> model = load("resnet56", "resnet56.th")  # doctest: +SKIP
+    """
+    arguments = {**(arguments or {}), **more_arguments}
+    given = models.described(
+        size=size,
+        mean=mean,
+        std=std,
+        divisor=divisor,
+        class_names=class_names,
+        tokenizer=tokenizer,
+        max_length=max_length,
+    )
+    if _is_exported(model):
+        if weights or arguments:
+            raise NetslimError(f"{model} is an exported file, which holds its weights. Leave out the rest.")
+        loaded = runtimes.open_file(Path(model).expanduser(), threads)
+    else:
+        loaded = models.load_model(model, weights, arguments, seed)
+    if given:
+        loaded.preprocessing = models.merged(getattr(loaded, "preprocessing", None) or {}, given)
+    return loaded
+
+
+def _is_exported(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in runtimes.SUFFIXES
+
+
+def _opened(model: Any) -> Any:
+    return load(model) if isinstance(model, str | os.PathLike) or keras.is_keras(model) else model
+
+
+def _module(model: Any, verb: str) -> nn.Module:
+    if _is_exported(model) or isinstance(model, runtimes.Runner):
+        raise NetslimError(
+            f"{verb} needs a PyTorch model, and {getattr(model, 'path', model)} can only be run. "
+            "Give the .pt2 or the model that it was exported from."
+        )
+    if not isinstance(model := _opened(model), nn.Module):
+        raise NetslimError(f"{verb} needs a torch.nn.Module, not a {type(model).__name__}. Pass the model.")
+    return model
+
+
+def _trainable(model: Any, verb: str) -> nn.Module:
+    if isinstance(model, str | os.PathLike) or keras.is_keras(model):
+        raise NetslimError(f"{verb} changes a model in place. Pass the result of netslim.load, and keep it.")
+    return _module(model, verb)
+
+
+def _taking(
+    convert: Callable[[Any, str], Any], verb: Callable[Concatenate[Any, Options], Result]
+) -> Callable[Concatenate[Any, Options], Result]:
+    """`verb`, with its model put through `convert` first."""
+
+    @functools.wraps(verb)
+    def public(model: Any, *args: Options.args, **kwargs: Options.kwargs) -> Result:
+        return verb(convert(model, verb.__name__), *args, **kwargs)
+
+    return public
+
+
+evaluate = _taking(lambda model, _: _opened(model), training.evaluate)
+export = _taking(_module, runtimes.export)
+prune = _taking(_module, pruning.prune)
+simplify = _taking(_module, graph.simplify)
+summary = _taking(_module, summaries.summary)
+sweep = _taking(_module, sweeps.sweep)
+train = _taking(_trainable, training.train)
+
+
+@functools.wraps(training.distill)
+def distill(student: nn.Module, teacher: Any, *args: Any, **kwargs: Any) -> training.History:
+    return training.distill(_trainable(student, "distill"), _opened(teacher), *args, **kwargs)
+
+
+@functools.wraps(runtimes.benchmark)
+def benchmark(models: Any, example: Inputs, *args: Any, **kwargs: Any) -> runtimes.Timings:
+    if isinstance(models, list | tuple):
+        models = {
+            str(each) if isinstance(each, str | os.PathLike) else f"model {place + 1}": each
+            for place, each in enumerate(models)
+        }
+    elif not isinstance(models, Mapping):
+        models = {Path(models).name if isinstance(models, str | os.PathLike) else "model": models}
+    # The timer opens exported files itself, with its own number of threads.
+    opened = {name: model if _is_exported(model) else _opened(model) for name, model in models.items()}
+    return runtimes.benchmark(opened, example, *args, **kwargs)

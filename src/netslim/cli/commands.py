@@ -1,0 +1,162 @@
+"""Each command: load the model, call the library's verb with the other options, and write what it made."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from netslim import api, models, runtimes
+from netslim.cli.demo import demo
+from netslim.cli.options import INPUTS
+from netslim.cli.records import Change, Facts, Written
+from netslim.cli.values import Code
+from netslim.data import as_source
+from netslim.display import Record
+from netslim.graph.cost import count_parameters
+from netslim.runtimes.targets import record_path
+from netslim.training import is_writer
+
+Options = dict[str, Any]
+_INPUT_KEYS = [option.usage.split()[0][2:].replace("-", "_") for option in INPUTS]
+
+
+def run(name: str, options: Options) -> Record | None:
+    """The command's result. Under torchrun, only one process has it."""
+    options = {key: _imported(value) if isinstance(value, Code) else value for key, value in options.items()}
+    return _COMMANDS[name](options)
+
+
+def _imported(name: Code) -> Any:
+    found = models.find(name)
+    return found() if isinstance(found, type) and issubclass(found, nn.Module) else found  # such as a loss
+
+
+def _loader(options: Options) -> Callable[..., Any]:
+    """Takes the options of `load` out of `options`."""
+    inputs = {key: options.pop(key) for key in _INPUT_KEYS if key in options}
+    own = {"weights": options.pop("weights", None), "arguments": dict(options.pop("arg", ()))}
+    return lambda name, **other: api.load(name, **inputs, **own | other, seed=options.get("seed", 0))
+
+
+def _model(options: Options) -> Any:
+    return _loader(options)(options.pop("model"))
+
+
+def _plot_file(options: Options) -> Path | None:
+    plot = options.pop("plot", None)
+    return plot and models.writable(Path(plot), (".png", ".svg", ".pdf"))
+
+
+def _compress(options: Options) -> Record:
+    return api.compress(_model(options), **options)
+
+
+def _trained(verb: Callable[..., Any], model: Any, options: Options, *others: Any) -> Record | None:
+    path, plot = models.destination(options.pop("out", None), "trained.pt2"), _plot_file(options)
+    history = verb(model, *others, **options)
+    if not is_writer():
+        return None
+    example = None if "size" in getattr(model, "preprocessing", {}) else options["data"]
+    models.save(model, models.example_for(model, example, transform=options.get("transform")), path)
+    if plot:
+        history.plot(plot)
+    return Written(history, path)
+
+
+def _train(options: Options) -> Record | None:
+    return _trained(api.train, _model(options), options)
+
+
+def _distill(options: Options) -> Record | None:
+    load = _loader(options)
+    own = {"weights": options.pop("teacher_weights", None), "arguments": dict(options.pop("teacher_arg", ()))}
+    teacher = load(options.pop("teacher"), **own)
+    return _trained(api.distill, load(options.pop("student")), options, teacher)
+
+
+def _reshaped(model: Any, small: Any, example: Any, path: Path) -> Record:
+    models.save(small, example, path)
+    return Written(Change(api.summary(model, example), api.summary(small, example)), path)
+
+
+def _prune(options: Options) -> Record:
+    model, path = _model(options), models.destination(options.pop("out", None), "pruned.pt2")
+    if "data" in options:
+        options["data"] = as_source(options["data"], model=model, transform=options.pop("transform", None))
+        model.preprocessing = options["data"].preprocessing
+    example = models.example_for(model, options.pop("example", options.get("data")))
+    return _reshaped(model, api.prune(model, example=example, **options), example, path)
+
+
+def _simplify(options: Options) -> Record:
+    model, path = _model(options), models.destination(options.pop("out", None), "simplified.pt2")
+    example = models.example_for(model, options.pop("example", None))
+    return _reshaped(model, api.simplify(model, example, **options), example, path)
+
+
+def _export(options: Options) -> Record:
+    model, path = _model(options), models.destination(options.pop("out", None), "model.onnx")
+    given = options.pop("example", options.get("int8"))
+    example = models.example_for(model, given, transform=options.get("transform"))
+    api.export(model, example, path, **options)
+    written = json.loads(record_path(path).read_bytes())
+    return Facts({"path": str(path), **written})
+
+
+def _evaluate(options: Options) -> Record:
+    return api.evaluate(_model(options), **{"progress": True} | options)
+
+
+def _benchmark(options: Options) -> Record:
+    load = _loader(options)
+    loaded = {name: load(name) for name in options.pop("models")}
+    described = max(loaded.values(), key=lambda model: bool(getattr(model, "preprocessing", None)))
+    example = models.example_for(described, options.pop("example", None), options.pop("batch_size", None))
+    return api.benchmark(loaded, example, **options)
+
+
+def _summary(options: Options) -> Record:
+    model = _model(options)
+    return api.summary(model, models.example_for(model, options.get("example")))
+
+
+def _sweep(options: Options) -> Record:
+    plot = _plot_file(options)
+    result = api.sweep(_model(options), **options)
+    if plot:
+        result.plot(plot)
+    return result
+
+
+def _load(options: Options) -> Record:
+    facts = {"model": options["model"]}
+    model = _model(options)
+    if isinstance(model, runtimes.Runner):
+        facts |= {"bytes": model.size, "inputs": ", ".join(map(str, model.inputs))}
+    else:
+        facts["parameters"] = count_parameters(model)
+    record = Facts(facts | {"preprocessing": getattr(model, "preprocessing", None) or {}})
+    if "out" not in options:
+        return record
+    path = models.destination(options["out"], "model.pt2")
+    return Written(
+        record, api.export(model, models.example_for(model, options.get("example")), path, progress=False)
+    )
+
+
+_COMMANDS: dict[str, Callable[[Options], Record | None]] = {
+    "compress": _compress,
+    "demo": lambda options: demo(**options),
+    "train": _train,
+    "distill": _distill,
+    "prune": _prune,
+    "simplify": _simplify,
+    "export": _export,
+    "evaluate": _evaluate,
+    "benchmark": _benchmark,
+    "summary": _summary,
+    "sweep": _sweep,
+    "load": _load,
+}
