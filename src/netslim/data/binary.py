@@ -27,7 +27,7 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
-def _limit(size: int, path: Path) -> None:
+def limit(size: int, path: Path) -> None:
     if size > MAX_BYTES or size > max(2**30, MAX_RATIO * path.stat().st_size):
         raise NetslimError(
             f"{path} claims to hold {size / 2**30:,.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB or "
@@ -41,7 +41,7 @@ def read_npy(path: Path, split: str) -> Raw:
 
 def read_npz(path: Path, split: str) -> Raw:
     with zipfile.ZipFile(path) as archive:
-        _limit(sum(member.file_size for member in archive.infolist()), path)
+        limit(sum(member.file_size for member in archive.infolist()), path)
     with np.load(path, allow_pickle=False) as arrays:
         parts: dict[str, dict[str, str]] = {}
         for key in arrays.files:
@@ -83,7 +83,7 @@ def _idx_array(path: Path) -> np.ndarray:
             raise ValueError("it does not start as an idx file does")
         shape, dtype = struct.unpack(f">{axes}I", file.read(4 * axes)), np.dtype(_IDX_TYPES[kind])
         size = math.prod(shape) * dtype.itemsize
-        _limit(size, path)
+        limit(size, path)
         content = file.read(size + 1)  # reaching the end also verifies gzip's checksum
     if len(content) != size:
         raise ValueError(f"{path.name} should hold {size:,} bytes of values, but has {len(content):,}")
@@ -119,7 +119,7 @@ def read_cifar(path: Path, split: str) -> Raw:
     else:
         with tarfile.open(path, "r|gz") as archive:
             for member in archive:
-                _limit(member.offset_data + member.size, path)
+                limit(member.offset_data + member.size, path)
                 if member.isfile() and cifar_split(Path(member.name).name) == wanted:
                     contents[member.name] = archive.extractfile(member).read()  # type: ignore[union-attr]
     if not contents:

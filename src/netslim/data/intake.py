@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from netslim.calls import tensors
-from netslim.data import images, paths, probe, splits
+from netslim.data import events, images, paths, probe, splits
 from netslim.data.arrays import Arrays, as_tensors
 from netslim.data.collate import Collate
 from netslim.data.datasets import Cached, Indexed, Listed, Stream, is_batch, unbatch
@@ -39,6 +39,8 @@ def as_source(
     `transform` takes one sample's inputs and replaces the model's own preprocessing. `split` chooses the
     part of data that has several. A model that is `learning` takes on the data's class names and scale.
     """
+    if events.takes_events(model):
+        return events.for_model(data, model, split, transform, learning)
     name = "the data"
     if isinstance(data, str | os.PathLike):
         data, name = paths.read(data, split)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from netslim.data import binary, downloads, images, splits
+from netslim.data import binary, downloads, events_files, images, splits
 from netslim.data.source import Raw, Source
 from netslim.data.tables import read_table
 from netslim.errors import NetslimError, brief
@@ -20,10 +20,13 @@ READERS: dict[str, Reader] = {
     ".tsv": read_table,
     ".tar.gz": binary.read_cifar,
     ".bin": binary.read_cifar,
+    ".h5": events_files.read_h5,
+    ".hdf5": events_files.read_h5,
+    ".h5.gz": events_files.read_h5,
 }
 """By the end of a file's name. A reader takes the path and the split that is wanted."""
 
-FOLDER_READERS: list[Callable[[Path, str], Source | None]] = []
+FOLDER_READERS: list[Callable[[Path, str], Source | None]] = [events_files.read_folder]
 """Asked first about each folder. They return None for one that is not theirs."""
 
 _FORMS = "an .npz, .npy or idx file, a CSV or TSV file, a folder of images, or " + ", ".join(

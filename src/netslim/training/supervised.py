@@ -54,8 +54,8 @@ def read(
     try:
         _check(model, source, recipe)
         if isinstance(validation, Real):
-            return source.split(float(validation), recipe.seed)
-        if validation is not None:
+            source, validation = source.split(float(validation), recipe.seed)
+        elif validation is not None:
             validation = as_source(validation, transform=transform, split="validation", model=model)
             _check(model, validation, recipe)
     except NetslimError:
@@ -64,7 +64,8 @@ def read(
         else:
             model.preprocessing = earlier
         raise
-    return source, validation
+    # A model may train on its own view of the data, such as slices of long recordings.
+    return getattr(model, "training_data", lambda whole: whole)(source), validation
 
 
 def _check(model: nn.Module, source: Source, recipe: Recipe) -> None:

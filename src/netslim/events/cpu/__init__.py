@@ -1,0 +1,1 @@
+"""Fused CPU kernels, compiled by Numba when this package is first imported and then cached on disk."""
