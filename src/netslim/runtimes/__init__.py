@@ -1,5 +1,6 @@
 """Exporting to, running in and timing in ONNX Runtime, OpenVINO and LiteRT."""
 
+from netslim.runtimes.aware import QuantizationAware
 from netslim.runtimes.companions import copy_export
 from netslim.runtimes.export import export, quantize
 from netslim.runtimes.runner import Port, Runner
@@ -10,6 +11,7 @@ from netslim.runtimes.timer import Timing, Timings, benchmark, cpu_name
 __all__ = [
     "SUFFIXES",
     "Port",
+    "QuantizationAware",
     "Runner",
     "Runtime",
     "Timing",

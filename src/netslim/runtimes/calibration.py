@@ -1,14 +1,20 @@
 """The arithmetic of int8 that every runtime shares: activation ranges, weight rounding, bias correction."""
 
+import collections
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 Range = tuple[float, float]
+Key = TypeVar("Key")
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 WEIGHT_LIMIT = 64
 """The largest weight where x86 without VNNI adds pairs of products in 16 bits: 2 * 255 * 64 < 2**15."""
@@ -28,6 +34,38 @@ class Recipe:
     """Learned ranges of layers' inputs, by layer name."""
     dynamic: bool
     """Whether activations get their ranges at each call, which suits attention and recurrent layers."""
+
+    def corrects(self, name: str) -> bool:
+        """Whether to correct a layer's bias. One that was trained through rounding has done so itself."""
+        return layer_of(name) not in self.ranges
+
+
+def weighted_layers(model: nn.Module) -> dict[str, Any]:
+    """The layers that int8 speeds up, by name."""
+    return {
+        name: layer for name, layer in model.named_modules() if isinstance(layer, (nn.Linear, *CONVOLUTIONS))
+    }
+
+
+def fingerprint(weight: Tensor) -> Tensor:
+    """A number for each filter that survives conversion, which reorders its weights and scales them."""
+    sizes = weight.detach().cpu().abs().flatten(1)
+    return sizes.sum(1, dtype=torch.float64) / sizes.amax(1).clamp(min=1e-30)
+
+
+def learned_ranges(model: nn.Module) -> dict[str, Range]:
+    """What `QuantizationAware` left, for the layers that have not been trained or pruned since."""
+    layers = weighted_layers(model)
+    return {
+        name: (low, high)
+        for name, (low, high, mark) in getattr(model, "int8_ranges", {}).items()
+        if name in layers and math.isclose(fingerprint(layers[name].weight).sum(), mark, rel_tol=1e-6)
+    }
+
+
+def layer_of(name: str) -> str:
+    """The PyTorch layer behind a name in a file, which is `layer#number` so that shared layers differ."""
+    return name.partition("#")[0]
 
 
 @dataclasses.dataclass
@@ -83,6 +121,51 @@ class Observer:
         error = below[:, None] + above + rounded * ((highs.T - lows) / 255) ** 2 / 12
         i, j = np.unravel_index(error.argmin(), error.shape)
         return float(lows[i, 0]), float(highs[j, 0])
+
+
+def observe(
+    batches: Iterable[Mapping[Key, np.ndarray]], averaged: Collection[Key] = ()
+) -> dict[Key, Observer]:
+    """Watch each tensor over all batches. Those in `averaged` also keep their mean sample."""
+    observers: dict[Key, Observer] = collections.defaultdict(Observer)
+    for batch in batches:
+        for key, values in batch.items():
+            observers[key].add(torch.from_numpy(values), mean=key in averaged)
+    return dict(observers)
+
+
+def choose_ranges(
+    observers: Mapping[Key, Observer],
+    sources: Mapping[Key, Key],
+    peaks: Collection[Key],
+    unclipped: Collection[Key],
+    learned: Mapping[Key, Range],
+) -> dict[Key, Range]:
+    """A range for each tensor: the learned one, else the one with the least error.
+
+    sources: for a tensor that only moves another's values, that other. They share a range, so that nothing
+    between them rescales. peaks: those of them that keep only the largest values, and so need more room.
+    unclipped: inputs and scores, whose extremes matter most.
+    """
+    families = collections.defaultdict(list)
+    for key in observers:
+        root = key
+        while root in sources and sources[root] in observers:
+            root = sources[root]
+        families[root].append(key)
+    ranges = {}
+    for root, family in families.items():
+        spans = [learned[key] for key in family if key in learned]
+        if not spans and any(key in unclipped for key in family):
+            spans = [observers[root].extremes]
+        spans = spans or [observers[key].best_range() for key in family if key == root or key in peaks]
+        ranges |= dict.fromkeys(family, union(spans))
+    return ranges
+
+
+def union(spans: Iterable[Range]) -> Range:
+    lows, highs = zip(*spans, strict=True)
+    return min(lows), max(highs)
 
 
 def weight_steps(weight: Tensor, limit: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Writing a model as a file for a runtime. Nothing takes its final name before it has been run and checked."""
+"""Writing a model as a file for a runtime. None takes its final name before it has been run and checked."""
 
 import functools
 import tempfile
@@ -17,10 +17,12 @@ from netslim.errors import NetslimError
 from netslim.files import PathLike, atomic
 from netslim.graph.capture import capture_copy
 from netslim.graph.tracing import Dynamic, exportable
+from netslim.graph.verify import compare, run
 from netslim.runtimes import companions, pt2
+from netslim.runtimes.calibration import weighted_layers
 from netslim.runtimes.flat import flatten
 from netslim.runtimes.int8 import calibration_batches, to_int8
-from netslim.runtimes.simulation import rank_layers, weighted_layers
+from netslim.runtimes.simulation import rank_layers
 from netslim.runtimes.targets import open_file, runtime_of
 from netslim.runtimes.verify import convert
 
@@ -78,6 +80,9 @@ def export(
             example = map_tensors(
                 lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None), example
             )
+            expected = run(network, example)
+            graph.fold_batch_norms(network)
+            compare(expected, run(network, example), torch.float32)
             flat = flatten(network, example, dynamic, last, input_names, output_names)
             plain = draft if source is None else Path(scratch, path.name)
             convert(flat, runtime, plain)

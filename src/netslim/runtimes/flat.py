@@ -16,6 +16,7 @@ from netslim.errors import NetslimError
 from netslim.graph import Network, is_tensor, operator_name, to_program
 from netslim.graph.sizes import evaluate, spec
 from netslim.graph.tracing import Dynamic
+from netslim.runtimes.calibration import learned_ranges
 from netslim.runtimes.runner import FORMAT, leaves, name_of
 
 aten = torch.ops.aten
@@ -115,12 +116,12 @@ def flatten(
         "format": FORMAT,
         "outputs": pytree.tree_map_only(int, outputs.__getitem__, template),
         "keywords": dict(zip(default_inputs, inputs, strict=True)),
-        "constants": sorted(map(repr, constants)),
+        "constants": sorted(repr(value) for value in constants if value is not None),
         "channels_last": [name for node, name in ends if node in layouts],
         "axes": axes[: len(inputs)],
         "conditions": _conditions(network, free, symbols),
         "dynamic_int8": _wants_dynamic_ranges(graph, network),
-        "ranges": getattr(network, "int8_ranges", {}),
+        "ranges": learned_ranges(network),
     }
     _move_channels_last(graph, images, maps)
     sample = tuple((x.permute(0, 2, 3, 1) if node in images else x).contiguous() for node, x in given.items())

@@ -28,11 +28,6 @@ def attribute(node: NodeProto, name: str, default: Any) -> Any:
     return next((onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
-def layer_of(name: str) -> str:
-    """The PyTorch layer behind a node's name, which is `layer#number` so that shared layers differ."""
-    return name.partition("#")[0]
-
-
 class Index:
     """Who writes and reads each tensor of a graph."""
 

@@ -1,7 +1,6 @@
 """Int8 for ONNX files: which operators go, with which ranges, handed to ONNX Runtime's quantizer."""
 
-import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,17 @@ from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata, add_pre_process_metadata
 
-from netslim.runtimes.calibration import WEIGHT_LIMIT, Observer, Range, Recipe, rounding_shift
-from netslim.runtimes.onnx_graph import Index, attribute, layer_of, session
+from netslim.runtimes.calibration import (
+    WEIGHT_LIMIT,
+    Observer,
+    Range,
+    Recipe,
+    choose_ranges,
+    layer_of,
+    observe,
+    rounding_shift,
+)
+from netslim.runtimes.onnx_graph import Index, attribute, session
 from netslim.runtimes.onnx_rewrites import ROUTE
 
 _SMALL_PATCH = 3 * 5 * 5
@@ -48,7 +56,7 @@ def quantize(source: Path, path: Path, recipe: Recipe) -> None:
     for node in nodes:
         if node.op_type in _WEIGHTED:
             limit = 127 if _is_depthwise(index, node) else WEIGHT_LIMIT
-            _correct_bias(model, index, node, limit, observers[node.input[0]])
+            _correct_bias(model, index, node, limit, observers[node.input[0]], recipe)
             if limit == WEIGHT_LIMIT:
                 overrides[node.input[1]] = [{"reduce_range": True, "axis": _output_axis(node)}]
     bounds = {name: (np.float32(low), np.float32(high)) for name, (low, high) in ranges.items()}
@@ -151,62 +159,42 @@ def _observe(model: ModelProto, index: Index, nodes: list[NodeProto], recipe: Re
     probe = session(model.SerializeToString(), torch.get_num_threads())
     inputs, outputs = [port.name for port in model.graph.input], [port.name for port in model.graph.output]
     del model.graph.output[count:]
-    observers = {name: Observer() for name in names}
-    for batch in recipe.batches:
-        feeds = dict(zip(inputs, batch, strict=True))
-        values = feeds | dict(zip(outputs, probe.run(None, feeds), strict=True))
-        for name, observer in observers.items():
-            observer.add(torch.from_numpy(values[name]), mean=name in averaged)
-    return observers
+    feeds = (dict(zip(inputs, batch, strict=True)) for batch in recipe.batches)
+    runs = (feed | dict(zip(outputs, probe.run(None, feed), strict=True)) for feed in feeds)
+    return observe(({name: values[name] for name in names} for values in runs), averaged)
 
 
 def _ranges(
     index: Index, nodes: list[NodeProto], observers: dict[str, Observer], recipe: Recipe
 ) -> dict[str, Range]:
-    # Tensors that only move or rectify share one range, so that no operator between them has to rescale.
-    chosen = {node.name for node in nodes}
-    roots: dict[str, str] = {}
-    for node in nodes:
-        if node.op_type in _MOVES or node.name.startswith(ROUTE):
-            roots |= dict.fromkeys(node.output, roots.get(node.input[0], node.input[0]))
-    families = collections.defaultdict(list)
-    for name in observers:
-        families[roots.get(name, name)].append(name)
-    learned = {
-        n.input[0]: recipe.ranges[layer_of(n.name)] for n in nodes if layer_of(n.name) in recipe.ranges
-    }
-    ranges = {}
-    for root, family in families.items():
-        fixed = [learned[name] for name in family if name in learned]
-        if fixed:
-            span = _union(fixed)
-        elif index.ends.intersection(family):
-            span = _union(observers[name].extremes for name in family)
-        else:
-            pooled = [
-                name for name in family if getattr(index.producers.get(name), "op_type", "") == "MaxPool"
-            ]
-            span = _union(observers[name].best_range() for name in [root, *pooled])
-        ranges |= dict.fromkeys(family, span)
+    moves = [node for node in nodes if node.op_type in _MOVES or node.name.startswith(ROUTE)]
+    scores = [node.input[0] for node in index.nodes if node.op_type in ("Softmax", "LogSoftmax")]
+    layers = {node.input[0]: layer_of(node.name) for node in nodes if layer_of(node.name) in recipe.ranges}
+    ranges = choose_ranges(
+        observers,
+        sources={name: node.input[0] for node in moves for name in node.output},
+        peaks={node.output[0] for node in moves if node.op_type == "MaxPool"},
+        unclipped=index.ends.union(scores),
+        learned={name: recipe.ranges[layer] for name, layer in layers.items()},
+    )
+    # With its output's range on its input too, a rectifier has nothing left to do, and is removed.
     for node in reversed(nodes):
-        if node.op_type in _RECTIFIERS and _rectifier_after(index, node.input[0], chosen):
+        if node.op_type in _RECTIFIERS and node.input[0] not in ranges:
             ranges[node.input[0]] = ranges[node.output[0]]
     return ranges
 
 
-def _union(spans: Iterable[Range]) -> Range:
-    lows, highs = zip(*spans, strict=True)
-    return min(lows), max(highs)
-
-
-def _correct_bias(model: ModelProto, index: Index, node: NodeProto, limit: int, seen: Observer) -> None:
+def _correct_bias(
+    model: ModelProto, index: Index, node: NodeProto, limit: int, seen: Observer, recipe: Recipe
+) -> None:
     """Also gives each layer a bias of its own: its integers depend on the layer's scales."""
     if node.op_type == "MatMul" or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
         return
     weight = torch.tensor(index.value(node.input[1])).movedim(_output_axis(node), 0)
     bias = index.value(node.input[2]) if len(node.input) > 2 else np.zeros(len(weight), np.float32)
     padding = attribute(node, "pads", [])[: weight.dim() - 2]
-    bias = bias + rounding_shift(weight, limit, seen.mean, padding).numpy()
+    if recipe.corrects(node.name):
+        bias = bias + rounding_shift(weight, limit, seen.mean, padding).numpy()
     node.input[2:] = [f"{node.name}.corrected"]
     model.graph.initializer.append(numpy_helper.from_array(bias, node.input[2]))
 

@@ -1,4 +1,4 @@
-"""PyTorch's own format. It has no portable int8 kernels, so int8 here stores the weights in a quarter the size."""
+"""PyTorch's own format. It has no portable int8 kernels, so int8 here only makes the weights smaller."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from netslim import graph
 from netslim.calls import Inputs, move_to, tensors
 from netslim.graph.verify import run
-from netslim.runtimes.calibration import weight_steps
+from netslim.runtimes.calibration import weight_steps, weighted_layers
 from netslim.runtimes.int8 import Quantized, refuse_collapse
 from netslim.runtimes.runner import array_of
-from netslim.runtimes.simulation import weighted_layers
 from netslim.runtimes.verify import agreement
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -71,7 +71,7 @@ def array_of(value: Tensor | np.ndarray) -> np.ndarray:
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
-def read_versioned(text: str | bytes | None, path: Path) -> dict[str, Any]:
+def read_versioned(text: str | bytes | Literal[False] | None, path: Path) -> dict[str, Any]:
     """What netslim noted in or beside a file. Files from other tools have nothing."""
     notes = json.loads(text) if text else {}
     if notes.get("format", FORMAT) > FORMAT:
@@ -155,10 +155,12 @@ class Runner(abc.ABC):
     def arrange(self, values: list[tuple[str | None, Any]]) -> Arrays:
         """One array for each input port, in the port's layout."""
         given = [(name, array_of(value)) for name, value in values if isinstance(value, Tensor | np.ndarray)]
-        constants = sorted(repr(value) for _, value in values if not isinstance(value, Tensor | np.ndarray))
-        if constants and constants != self.notes.get("constants", constants):
+        constants = sorted(
+            repr(x) for _, x in values if x is not None and not isinstance(x, Tensor | np.ndarray)
+        )
+        if constants and constants != (built_in := self.notes.get("constants", [])):
             raise NetslimError(
-                f"{self.path.name} was exported with the arguments {self.notes['constants']} built in, "
+                f"{self.path.name} was exported with the arguments {built_in} built in, "
                 f"not {constants}. Export it again with these."
             )
         # A keyword stays valid when the port was given another name.

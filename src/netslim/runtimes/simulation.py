@@ -9,19 +9,10 @@ from torch import Tensor, fx, nn
 from netslim.calls import Inputs, call, evaluating, move_to, seeded, tensors
 from netslim.data import as_source
 from netslim.graph import Network
-from netslim.runtimes.calibration import WEIGHT_LIMIT, Observer, rounded_weight
+from netslim.runtimes.calibration import CONVOLUTIONS, WEIGHT_LIMIT, Observer, rounded_weight, weighted_layers
 from netslim.runtimes.int8 import calibration_batches
 from netslim.runtimes.runner import array_of
 from netslim.runtimes.verify import agreement
-
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-def weighted_layers(model: nn.Module) -> dict[str, Any]:
-    """The layers that int8 speeds up, by name."""
-    return {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, (nn.Linear, *CONVOLUTIONS))
-    }
 
 
 def rounded_activation(x: Tensor, low: Tensor, high: Tensor) -> Tensor:

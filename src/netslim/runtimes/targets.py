@@ -10,7 +10,7 @@ import torch
 
 from netslim.errors import NetslimError, brief, require
 from netslim.files import PathLike
-from netslim.runtimes.calibration import Recipe
+from netslim.runtimes.calibration import WEIGHT_LIMIT, Recipe
 from netslim.runtimes.flat import Flat
 from netslim.runtimes.runner import Runner, read_versioned
 
@@ -36,6 +36,7 @@ class Runtime:
     module: str
     package: str
     full_integer: bool = False
+    weight_limit: int = WEIGHT_LIMIT
 
     @property
     def backend(self) -> Backend:
@@ -47,7 +48,7 @@ class Runtime:
 RUNTIMES = (
     Runtime("onnxruntime", ".onnx", "ort", "onnxruntime"),
     Runtime("openvino", ".xml", "ov", "openvino"),
-    Runtime("litert", ".tflite", "litert", "ai_edge_litert", full_integer=True),
+    Runtime("litert", ".tflite", "litert", "ai_edge_litert", full_integer=True, weight_limit=127),
 )
 SUFFIXES = tuple(runtime.suffix for runtime in RUNTIMES)
 
