@@ -17,6 +17,7 @@ from netslim.errors import NetslimError, brief
 from netslim.files import PathLike, atomic
 from netslim.graph.archive_check import refuse_code
 from netslim.graph.capture import capture, precision
+from netslim.graph.copying import copy_of
 from netslim.graph.lift import lift
 from netslim.graph.network import Network
 from netslim.graph.sizes import Spec
@@ -25,7 +26,7 @@ from netslim.graph.verify import compare, run
 
 FORMAT = 1
 _RECORD = "netslim.json"
-_ATTRIBUTES = ("preprocessing", "int8_ranges")
+_ATTRIBUTES = ("preprocessing", "int8_ranges", "masked_weights")
 
 
 def save(model: nn.Module, example: Inputs, path: PathLike) -> Path:
@@ -33,7 +34,7 @@ def save(model: nn.Module, example: Inputs, path: PathLike) -> Path:
 
     It takes its name only after it has been opened again and compared with the model.
     """
-    network = capture(model, example).cpu()
+    network: Any = (copy_of(model) if isinstance(model, Network) else capture(model, example)).cpu()
     example = move_to(network, example)
     for tensor in (*network.parameters(), *network.buffers()):
         tensor.data = tensor.data.contiguous()

@@ -16,7 +16,7 @@ from netslim.graph.inplace import with_inplace_restored
 from netslim.graph.interface import REMEDY, Interface
 from netslim.graph.sizes import evaluate
 
-CARRIED = ("preprocessing", "int8_ranges", "config")
+CARRIED = ("preprocessing", "int8_ranges", "masked_weights", "config")
 """Plain attributes that follow a model through capture and rewrites."""
 
 Parts = Mapping[str, nn.Module | Tensor]

@@ -13,6 +13,7 @@ from torch.nn import functional
 from netslim.calls import Inputs, call, evaluating, map_tensors
 from netslim.data import Source
 from netslim.errors import NetslimError
+from netslim.training.checkpoint import digest
 from netslim.training.clock import Clock
 from netslim.training.devices import send
 from netslim.training.features import LAST, Match, tapped
@@ -20,7 +21,7 @@ from netslim.training.history import History
 from netslim.training.loop import fit
 from netslim.training.losses import Task
 from netslim.training.objective import Example, Objective
-from netslim.training.ranks import Ranks
+from netslim.training.ranks import Ranks, unwrapped
 from netslim.training.recipe import Recipe, check_number, recipe_for
 from netslim.training.scoring import Forward, Model, running, scoring_batch_size
 from netslim.training.supervised import read
@@ -50,6 +51,7 @@ def distill(
     a dict from the student's names to the teacher's, or True for the last feature map.
     The rest is as in `train`; without labels, validation scores agreement with the teacher.
     """
+    student = unwrapped(student)
     recipe = recipe_for(student, data, options | {"epochs": epochs})
     clock = Clock(recipe.seconds)
     check_number("temperature", temperature, "a number above 0", lambda value: value > 0)
@@ -59,7 +61,7 @@ def distill(
         teacher = Teacher(teacher)
     if isinstance(teacher, Teacher):
         _check_model(student, teacher.model)
-        if not getattr(student, "preprocessing", None) and getattr(teacher.model, "preprocessing", None):
+        if getattr(teacher.model, "preprocessing", None):  # both get the same inputs, so the teacher's
             student.preprocessing = dict(teacher.model.preprocessing)  # type: ignore[assignment, attr-defined]
     elif recipe.augment or features or isinstance(validation, Real):
         raise NetslimError(
@@ -193,7 +195,9 @@ class Distillation(Objective):
         self.answers.complete = self.answers.known is not None
 
     def identity(self) -> dict[str, Any]:
-        return dataclasses.asdict(self.mix)
+        teacher: Any = self.teacher if isinstance(self.teacher, Tensor) else self.teacher.model
+        values = list(teacher.parameters()) if isinstance(teacher, nn.Module) else teacher
+        return dataclasses.asdict(self.mix) | {"digest of the teacher": digest(values)}
 
     def prepare(self, indices: Tensor, inputs: Inputs, labels: Tensor | None) -> Example:
         example = super().prepare(indices, inputs, labels)
@@ -208,7 +212,8 @@ class Distillation(Objective):
             # The square keeps the gradient's size the same at every temperature.
             loss = functional.kl_div(ours, theirs, reduction="batchmean") * mix.temperature**2
         else:
-            loss = (self.recipe.loss or functional.mse_loss)(outputs, taught.to(outputs.dtype)).mean()
+            own = None if self.source.labelled else self.recipe.loss  # one for labels may not suit outputs
+            loss = (own or functional.mse_loss)(outputs, taught).mean()
         if mix.label_weight:
             loss = torch.lerp(loss, super().loss(outputs, example), mix.label_weight)
         for match, ours, theirs in zip(self.helpers, self.taps, features, strict=True):
