@@ -14,10 +14,12 @@ from netslim.errors import NetslimError
 from netslim.files import PathLike
 from netslim.models import keras
 from netslim.report import summary as summaries
+from netslim.search import compress as search
 from netslim.search import sweep as sweeps
 
 __all__ = [
     "benchmark",
+    "compress",
     "distill",
     "evaluate",
     "export",
@@ -121,6 +123,7 @@ def _taking(
     return public
 
 
+compress = _taking(_module, search.compress)
 evaluate = _taking(lambda model, _: _opened(model), training.evaluate)
 export = _taking(_module, runtimes.export)
 prune = _taking(_module, pruning.prune)

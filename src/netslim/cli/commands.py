@@ -10,7 +10,7 @@ from torch import nn
 from netslim import api, models, runtimes
 from netslim.cli.demo import demo
 from netslim.cli.options import INPUTS
-from netslim.cli.records import Change, Facts, Written
+from netslim.cli.records import Change, Exported, Facts, Written
 from netslim.cli.values import Code
 from netslim.data import as_source
 from netslim.display import Record
@@ -101,8 +101,7 @@ def _export(options: Options) -> Record:
     given = options.pop("example", options.get("int8"))
     example = models.example_for(model, given, transform=options.get("transform"))
     api.export(model, example, path, **options)
-    written = json.loads(record_path(path).read_bytes())
-    return Facts({"path": str(path), **written})
+    return Exported(path, json.loads(record_path(path).read_bytes()))
 
 
 def _evaluate(options: Options) -> Record:

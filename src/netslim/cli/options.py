@@ -112,9 +112,6 @@ COMPRESS = [
     O("--objective NAME", "latency or size"),
     O("--batch-size N", "the batch that the file will run with (1)", int),
     THREADS,
-    O("--max-ms X", "instead: the most accurate file within this latency", float),
-    O("--max-bytes SIZE", "or within this size, such as 200KiB", v.size_in_bytes),
-    O("--max-ram SIZE", "or within this working memory (litert)", v.size_in_bytes),
     O("--out FOLDER", "where the results go (netslim-out)"),
     *(IGNORE, METRIC, OUTPUT, TRANSFORM, SEED, DEVICE, QUIET),
 ]

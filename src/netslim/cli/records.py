@@ -25,6 +25,25 @@ class Facts(Record):
 
 
 @dataclasses.dataclass(repr=False)
+class Exported(Record):
+    """What to feed an exported file, from the record beside it."""
+
+    path: Path
+    written: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"path": str(self.path), **self.written}
+
+    def rows(self) -> Rows:
+        ports = {
+            f"{side[:-1]} {port['name']!r}": f"{port['dtype']} {port['shape']}".replace("None", "any")
+            for side in ("inputs", "outputs")
+            for port in self.written.get(side, ())
+        }
+        return Facts({"file": self.path, **ports, "preprocessing": self.written["preprocessing"]}).rows()
+
+
+@dataclasses.dataclass(repr=False)
 class Change(Record):
     before: Summary
     after: Summary

@@ -13,18 +13,37 @@ from torch import Tensor, nn
 from netslim.calls import map_tensors, pick, rebatch, tensors
 from netslim.data import labels as label_forms
 from netslim.data import pixels, probe
+from netslim.data.scale import BYTES, UNIT, expected_scale
 from netslim.data.source import Batch, Mapped, Preprocessing, Source
 from netslim.errors import NetslimError
 
 Convert = Callable[[Any], Any]
-SCALE = {"divisor": 255, "mean": [0.0], "std": [1.0]}
-"""Without a word from the model or the user, pixels go to [0, 1], as with torchvision's ToTensor."""
 
 
 def prepare(
     source: Source, head: Batch, model: Any, record: Preprocessing, floats_ready: bool, learning: bool
 ) -> Source:
     """`head` holds the source's first samples. With `floats_ready`, values in [0, 1] are left as they are."""
+    fitted, accepted = _fit(source, head, model, record, floats_ready, learning)
+    if not accepted or any(key in record for key in (*UNIT, "transform")):
+        return fitted
+    # Nobody has said how to scale pixels. Whole numbers have gone to [0, 1], and floats are as they came.
+    inputs = fitted.head(16).inputs
+    if not isinstance(inputs, Tensor) or not pixels.may_be_images(inputs, record):
+        return fitted
+    divided = "divisor" in fitted.preprocessing
+    floats = inputs.is_floating_point() and inputs.dim() > 2 and torch.equal(inputs, inputs.round())
+    if not divided and not (floats and inputs.min() >= 0 and 127 < inputs.max() <= 255):
+        return fitted
+    if expected_scale(model, fitted, UNIT if divided else BYTES, use_answers=not learning) is UNIT:
+        return fitted
+    return _fit(source, head, model, record | BYTES, floats_ready, learning)[0]
+
+
+def _fit(
+    source: Source, head: Batch, model: Any, record: Preprocessing, floats_ready: bool, learning: bool
+) -> tuple[Source, bool]:
+    """The fitted source, and whether the model ran on it and returned tensors."""
     options = list(_options(head.inputs, model, record, floats_ready))
     (convert, record), outputs = options[0], None
     for option, described in options if callable(model) else ():
@@ -52,7 +71,7 @@ def prepare(
 
     if classes != record.get("classes"):
         record = {key: value for key, value in record.items() if key != "class_ids"} | {"classes": classes}
-    return Mapped(
+    fitted = Mapped(
         source,
         ready,
         labelled=head.labels is not None,
@@ -61,6 +80,7 @@ def prepare(
         by_name=source.by_name and table is None,
         preprocessing=record,
     )
+    return fitted, outputs is not None
 
 
 def _look_up(table: Tensor, labels: Tensor) -> Tensor:
@@ -133,12 +153,12 @@ def _tensor_options(
     if pictured and (peak := _peak(inputs, record, floats_ready)):
         shape = pixels.to_planes(inputs, stored, record).shape
         for layout in layouts:
-            described = {"channels": shape[1], "size": list(shape[2:])} | SCALE | record | {"layout": layout}
+            described = {"channels": shape[1], "size": list(shape[2:])} | UNIT | record | {"layout": layout}
             yield pixels.Normalise(described, stored, peak, resize="resize" in record), described
         return
 
     if not pictured or not _within(inputs, record):  # the record's scale is not how these were made
-        record = {key: value for key, value in record.items() if key not in SCALE}
+        record = {key: value for key, value in record.items() if key not in UNIT}
     if not inputs.is_floating_point() and not isinstance(model, nn.Module):
         yield cast, record
     yield lambda batch: batch.to(precision), record
@@ -154,7 +174,7 @@ def _tensor_options(
 
 def _peak(inputs: Tensor, record: Preprocessing, floats_ready: bool) -> float | None:
     """The value of white, if these are raw pixels."""
-    declared = any(key in record for key in SCALE)
+    declared = any(key in record for key in UNIT)
     low, high = (float(bound) for bound in inputs.float().aminmax())
     if low < 0 or high > 255:
         return None
@@ -172,7 +192,7 @@ def _peak(inputs: Tensor, record: Preprocessing, floats_ready: bool) -> float | 
 
 def _within(inputs: Tensor, record: Preprocessing) -> bool:
     """Whether these values look like the result of the record's scaling."""
-    scale = SCALE | record
+    scale = UNIT | record
     mean, std = torch.tensor(scale["mean"]), torch.tensor(scale["std"])
     black, white = float((-mean / std).min()), float(((255 / scale["divisor"] - mean) / std).max())
     low, high = (float(bound) for bound in inputs.float().aminmax())
