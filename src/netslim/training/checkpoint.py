@@ -12,12 +12,14 @@ import filelock
 import torch
 from torch import Tensor
 
+from netslim.calls import tensors
 from netslim.data import Source
 from netslim.errors import NetslimError, brief
 from netslim.files import PathLike, atomic
 from netslim.training.recipe import Recipe
 
 FORMAT, VERSION = "netslim-checkpoint", 1
+_REMEDY = "Give checkpoint= another file, or delete this one to start again."
 
 # These change where and how fast a run goes, and not what it is.
 _FREE = {"checkpoint", "checkpoint_seconds", "device", "precision", "compile", "cuda_graphs"}
@@ -31,12 +33,21 @@ def identity_of(recipe: Recipe, source: Source, weights: dict[str, Any]) -> dict
     shapes = sorted(
         (name, tuple(value.shape)) for name, value in weights.items() if isinstance(value, Tensor)
     )
-    labels = b"" if source.labels is None else source.labels.contiguous().view(torch.uint8).numpy()
     return {name: _plain(value) for name, value in values.items()} | {
         "number of samples": len(source),
-        "digest of the labels": hashlib.sha256(labels).hexdigest()[:8],
+        "digest of the labels": digest(source.labels),
+        "digest of the first inputs": digest(source.head(4).inputs if source.repeatable else None),
         "digest of the layers": hashlib.sha256(repr(shapes).encode()).hexdigest()[:8],
     }
+
+
+def digest(tree: Any) -> str:
+    """A short name for some tensors' values. Floats are rounded, since machines differ in the last bits."""
+    hashed = hashlib.sha256()
+    for tensor in tensors(tree):
+        values = tensor.detach().cpu()
+        hashed.update((values.half() if values.is_floating_point() else values).numpy().tobytes())
+    return hashed.hexdigest()[:8]
 
 
 def _plain(value: Any) -> Any:
@@ -73,16 +84,24 @@ def load(path: PathLike, identity: dict[str, Any]) -> dict[str, Any] | None:
     """The saved state of this very run; None if there is no file yet. Any other file is left alone."""
     if not Path(path).exists():
         return None
-    remedy = "Give checkpoint= another file, or delete this one to start again."
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail anywhere in the unpickler
-        raise NetslimError(f"Cannot read {path} as a checkpoint: {brief(error)}. {remedy}") from error
+        raise NetslimError(f"Cannot read {path} as a checkpoint: {brief(error)}. {_REMEDY}") from error
     if not isinstance(state, dict) or state.get("format") != FORMAT:
-        raise NetslimError(f"{path} is not a netslim training checkpoint. {remedy}")
+        raise NetslimError(f"{path} is not a netslim training checkpoint. {_REMEDY}")
     if state["version"] > VERSION:
         raise NetslimError(f"{path} has format version {state['version']}, too new for us. Upgrade netslim.")
     for name in sorted(identity.keys() | state["identity"].keys()):
         if (now := identity.get(name)) != (then := state["identity"].get(name)):
-            raise NetslimError(f"{path} is from another run: its {name} was {then!r}, not {now!r}. {remedy}")
+            raise NetslimError(f"{path} is from another run: its {name} was {then!r}, not {now!r}. {_REMEDY}")
     return state
+
+
+@contextlib.contextmanager
+def resuming(path: PathLike | None) -> Iterator[None]:
+    """What `load` cannot compare, such as the user's own optimizer, shows when its state is put back."""
+    try:
+        yield
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise NetslimError(f"Cannot resume from {path}: {brief(error)}. {_REMEDY}") from error

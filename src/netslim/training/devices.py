@@ -25,7 +25,7 @@ def pick_device(device: Device = None) -> torch.device:
         mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ  # it has no collectives
         device = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     try:
-        chosen = torch.device(device)  # type: ignore[arg-type]
+        chosen = torch.device(device)
         if chosen == torch.device("cuda"):
             chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device()))
         return torch.empty(0, device=chosen).device

@@ -86,6 +86,7 @@ class Match(nn.Module):
         self.axis = differ[0] if len(differ) == 1 and not self.pooled else None
         self.adapter: nn.Module = nn.Identity()
         ours, theirs = (x.detach().flatten(0, -2) for x in self._aligned(ours, theirs))
+        self.scale = max(float(theirs.square().mean()), 1e-12)
         if ours.shape[1] != theirs.shape[1]:
             self.adapter = _fitted(ours.cpu().double(), theirs.cpu().double())
 
@@ -100,7 +101,7 @@ class Match(nn.Module):
 
     def forward(self, ours: Tensor, theirs: Tensor) -> Tensor:
         ours, theirs = self._aligned(ours, theirs)
-        return functional.mse_loss(self.adapter(ours), theirs) / theirs.square().mean().clamp_min(1e-12)
+        return functional.mse_loss(self.adapter(ours), theirs) / self.scale
 
 
 def _fitted(inputs: Tensor, targets: Tensor) -> nn.Linear:

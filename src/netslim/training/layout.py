@@ -1,4 +1,4 @@
-"""Running convolutional models faster without editing them: channels-last, and pooling before ReLU."""
+"""Running convolutional models channels-last, which is faster, without editing them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,47 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from netslim.calls import Inputs, call, evaluating, map_tensors, seeded, tensors
+from netslim.calls import Inputs, call, evaluating, map_tensors, tensors
+from netslim.data.probe import private_random
 from netslim.training.devices import refresh_masked
 
-aten = torch.ops.aten
-_VIEWS = {Tensor.view, aten.view.default, aten._unsafe_view.default}
-_RELUS = {torch.relu, Tensor.relu, functional.relu, aten.relu.default}
-_POOLS = {torch.max_pool2d, functional.max_pool2d, aten.max_pool2d.default}
+_VIEWS = {Tensor.view, torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default}
 
 
-class Shortcuts(TorchFunctionMode):
-    """Lets `view` work on channels-last tensors, and takes a ReLU's gradient after the max pool behind it.
-
-    `max_pool(relu(x))` equals `relu(max_pool(x))`. The first ReLU still runs, since something else may read
-    it, but if nothing does it drops out of the backward pass, which is where it costs most.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.used = False
-        self.relu: tuple[Tensor, Tensor] | None = None
+class CopyingViews(TorchFunctionMode):
+    """Lets `view` work on channels-last tensors, by copying where `reshape` would."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        relu, self.relu = self.relu, None  # only the very next call may use it: nothing can have changed x
-        if func in _VIEWS and args[0].dim() > 2 and not args[0].is_contiguous():
-            try:
-                return func(*args, **kwargs)
-            except RuntimeError:
-                self.used = True
-                return func(args[0].contiguous(), *args[1:], **kwargs)
-        if func in _POOLS and relu and args and args[0] is relu[1]:
-            self.used = True
-            if relu[1].requires_grad:
-                return func(relu[0], *args[1:], **kwargs).relu()
-        result = func(*args, **kwargs)
-        if func in _RELUS and args and result is not args[0]:
-            self.relu = args[0], result
-        return result
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:
+            if func not in _VIEWS:
+                raise
+        return func(args[0].contiguous(), *args[1:], **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -73,10 +51,9 @@ def channels_last(model: Any, probe: Inputs, expected: Any) -> Iterator[Callable
     try:
         for weight in weights:
             weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight.data)
-        shortcuts = Shortcuts()
-        if not _agrees(model, probe, expected, shortcuts):
+        if not _agrees(model, probe, expected):
             restore()
-        yield Shortcuts if weights and shortcuts.used else contextlib.nullcontext
+        yield CopyingViews if weights else contextlib.nullcontext
     finally:
         restore()
 
@@ -89,9 +66,9 @@ def _kernels(model: Any) -> list[Tensor]:
     return [tensor for tensor in held.values() if tensor.dim() == 4]
 
 
-def _agrees(model: nn.Module, probe: Inputs, expected: Any, shortcuts: Shortcuts) -> bool:
+def _agrees(model: nn.Module, probe: Inputs, expected: Any) -> bool:
     try:
-        with evaluating(model), seeded(), shortcuts:
+        with evaluating(model), private_random(), CopyingViews():
             outputs = call(model, map_tensors(torch.clone, probe))
         pairs = zip(tensors(outputs), tensors(expected), strict=True)
         return all((new.float() - old.float()).norm() <= 0.02 * old.float().norm() for new, old in pairs)

@@ -87,7 +87,9 @@ class Run:
         if recipe.checkpoint is not None:
             self.identity = checkpoint.identity_of(recipe, objective.source, self.kept) | objective.identity()
             state = checkpoint.load(recipe.checkpoint, self.identity)
-        self.rates = Rates(*state["rates"]) if state else default_rates(model)
+        self.rates = (
+            Rates(*state["rates"]) if state else ranks.gather(default_rates(model, objective.hesitates()))[0]
+        )
         if objective.smoothing is None:
             objective.smoothing = 0.1 if self.rates.new else 0.0
         precision = recipe.precision or pick_precision(model, objective.task.classifies)
@@ -102,7 +104,10 @@ class Run:
         self.random: dict[str, Any] | None = None
         self.step = Step(objective, self.optimizer, context, precision, ranks)
         if state:
-            self._resume(state)
+            with checkpoint.resuming(recipe.checkpoint):
+                self._resume(state)
+            if recipe.progress and ranks.rank == 0:
+                display.say(f"Resuming from {recipe.checkpoint} after step {self.history.steps:,}.")
         follow_parameters(self.optimizer)
         self.update = (
             Replay(self.step, self.schedule) if can_replay(recipe, self.device, ranks) else self.step
@@ -203,6 +208,7 @@ class Run:
     def _close_epoch(self, number: int) -> None:
         if not self._sound():
             self._diverged(self.history.steps + 1, "A weight")
+        self.ranks.align(self.model)
         held = self._validate()
         epoch = Epoch(number, self.clock.elapsed(), self.tally.score(self.ranks), held)
         self.history.epochs.append(epoch)

@@ -18,11 +18,12 @@ def class_axis(outputs: Tensor) -> int:
 
 
 def are_probabilities(outputs: Tensor, axis: int) -> bool:
-    """The slack in the sum allows for a softmax that was rounded to int8."""
-    if outputs.dim() < 2 or outputs.shape[axis] < 2 or not outputs.is_floating_point():
+    if outputs.dim() < 2 or outputs.shape[axis] < 2 or not outputs.is_floating_point() or outputs.min() < 0:
         return False
-    slack = min(0.01 + outputs.shape[axis] / 512, 0.5)
-    return bool(outputs.min() >= 0) and bool((outputs.sum(axis) - 1).abs().max() <= slack)
+    # A softmax in int8 loses up to half a level on each class.
+    rounded = any(((outputs * levels).round() - outputs * levels).abs().max() < 0.01 for levels in (255, 256))
+    slack = min(0.005 + outputs.shape[axis] / 510, 0.9) if rounded else 0.005
+    return bool((outputs.sum(axis) - 1).abs().max() <= slack)
 
 
 def as_logits(outputs: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ class Task:
         self.axis = class_axis(outputs)
         self.classes = outputs.shape[self.axis] if outputs.dim() > 1 else 1
         self.classifies = self.classes > 1 and (labels is None or self._find_classes(outputs, labels))
-        self.softmax = self.classifies and are_probabilities(outputs, self.axis)
+        self.see(outputs)
         self.user_loss = copy.deepcopy(loss).to(outputs.device) if _has_buffers(loss) else loss  # type: ignore[union-attr]
         self.takes_logits = is_cross_entropy(loss)
         self.ignored = getattr(loss, "ignore_index", IGNORED)
@@ -52,9 +53,12 @@ class Task:
             "" if labels is None else f" with {labels.dtype} labels of shape {tuple(labels.shape)}"
         )
 
+    def see(self, outputs: Tensor) -> None:
+        self.softmax = self.classifies and are_probabilities(outputs, self.axis)
+
     def _find_classes(self, outputs: Tensor, labels: Tensor) -> bool:
         if labels.shape == outputs.shape:
-            return labels.is_floating_point() and are_probabilities(labels, self.axis)
+            return are_probabilities(labels, self.axis)
         for axis in (self.axis, 1, -1):
             if not labels.is_floating_point() and labels.shape == outputs.movedim(axis, -1).shape[:-1]:
                 self.axis, self.classes = axis, outputs.shape[axis]
@@ -118,7 +122,9 @@ class Task:
         scores = self.rows(outputs)
         truth = self.rows(labels).argmax(1) if labels.is_floating_point() else labels.flatten()
         top5 = scores.topk(min(5, self.classes), sorted=False).indices == truth[:, None]
-        counted = (truth >= 0) & (truth < self.classes) & (truth != self.ignored)
+        counted = truth != self.ignored
+        if self.user_loss:  # it may skip labels of its own, such as 255
+            counted &= (truth >= 0) & (truth < self.classes)
         return (torch.stack([scores.argmax(1) == truth, top5.any(1), counted]) & counted).sum(1)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from netslim.calls import Inputs, pick
 from netslim.data import Source
+from netslim.errors import NetslimError
 from netslim.training.augment import Augment
 from netslim.training.devices import first_float, send
 from netslim.training.losses import Task
@@ -44,11 +45,21 @@ class Objective:
         self.task = Task(self.outputs, labels, self.recipe.loss)
         if labels is not None:
             self.task.require_loss()
+        if self.recipe.metric in ("top1", "top5") and not self.task.classifies:
+            raise NetslimError(
+                f"metric={self.recipe.metric!r} cannot score {self.task.shapes}. Leave it out."
+            )
         names = self.recipe.augmentations
         self.augment = Augment(names, self.inputs, labels) if names else None
         for source in (self.source, self.validation):
             self.task.check(None if source is None else source.labels)
         yield
+
+    def hesitates(self) -> bool:
+        """Whether the outputs are as small as a new head's. Trained logits spread over several units."""
+        outputs = self.task.logits(self.outputs) if self.task.classifies else self.outputs
+        centred = outputs - outputs.mean(1, keepdim=True) if self.task.classifies else outputs
+        return bool(centred.square().mean() < 0.6)
 
     def identity(self) -> dict[str, Any]:
         """Settings beyond the recipe's that a resumed run must share."""

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from netslim.errors import NetslimError
+from netslim.training.adam import LeanAdamW
 from netslim.training.rates import Rates
 from netslim.training.recipe import Recipe
 
@@ -56,19 +57,29 @@ def _builtin(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe)
         groups[peak, decay if parameter.dim() > 1 else 0.0].append(parameter)
     listed = [{"params": group, "lr": lr, "weight_decay": wd} for (lr, wd), group in groups.items()]
     fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
-    fused &= not any(getattr(layer, "sparse", False) is True for layer in model.modules())
     if sgd:
-        return torch.optim.SGD(listed, momentum=recipe.momentum, fused=fused)
-    kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
-    return kind(listed, betas=(min(recipe.momentum, 0.999), 0.99), fused=fused)
+        return torch.optim.SGD(listed, momentum=recipe.momentum, fused=fused and not _has_sparse(model))
+    betas = (min(recipe.momentum, 0.999), 0.99)
+    if fused and (recipe.optimizer == "adamw" or not decay):
+        return cast(Optimizer, LeanAdamW(listed, betas))
+    return (torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam)(
+        listed, betas=betas, fused=fused
+    )
+
+
+def _has_sparse(model: nn.Module) -> bool:
+    return any(
+        isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in model.modules()
+    )
 
 
 def follow_parameters(optimizer: Optimizer) -> None:
     """Give the state its parameters' device and strides: fused kernels read both as flat memory."""
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
-            if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter).copy_(value)
+            alike = isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape
+            if alike and (value.device, value.stride()) != (parameter.device, parameter.stride()):
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 class Schedule:

@@ -25,7 +25,7 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 def random_state(device: torch.device) -> dict[str, Any]:
     """As tensors and plain values, which a checkpoint can hold without pickled code."""
-    kind, keys, *rest = np.random.get_state()  # type: ignore[misc]
+    kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
         "numpy": (kind, np.asarray(keys).tolist(), *rest),

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Ranks:
         distributed.all_reduce(shared, distributed.ReduceOp.MAX)
         return shared.tolist()
 
+    def align(self, model: nn.Module) -> None:
+        """Give every rank the first one's buffers: each keeps batch statistics of its own share."""
+        for buffer in model.buffers() if self.count > 1 else ():
+            shared = buffer.contiguous()
+            distributed.broadcast(shared, 0)
+            buffer.copy_(shared)
+
 
 def join(device: torch.device) -> Ranks:
     """This process's place in the job. Starts the process group unless the script has done so."""
@@ -36,13 +43,18 @@ def join(device: torch.device) -> Ranks:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
             return Ranks()
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: _grouped() and distributed.destroy_process_group())
+        atexit.register(lambda: distributed.destroy_process_group() if _grouped() else None)
     return Ranks(distributed.get_rank(), distributed.get_world_size())
 
 
 def is_writer() -> bool:
     """Whether this is the one process of the job that writes files and prints results."""
     return (distributed.get_rank() if _grouped() else int(os.environ.get("RANK", 0))) == 0
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside a parallel wrapper, since the loop brings its own."""
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
 
 
 def _grouped() -> bool:

@@ -31,16 +31,18 @@ def looks_trained(weight: Tensor) -> bool | None:
     return bool(excess > 0.02 + 8 / rows)  # its deviation for random rows is about 2 / rows
 
 
-def new_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """All of them in a new model; in a trained one, those of a new head at its end."""
+def new_parameters(model: nn.Module, hesitates: bool) -> set[nn.Parameter]:
+    """All of them in a new model; in a trained one, those of a new head at its end.
+
+    A head that was fine-tuned briefly still looks random, so it counts as new only if the model `hesitates`.
+    """
     layers = [list(layer.parameters(recurse=False)) for layer in model.modules()]
     verdicts = [[looks_trained(weight) for weight in layer if weight.dim() > 1] for layer in layers]
     told = [verdict for layer in verdicts for verdict in layer if verdict is not None]
     if sum(told) <= len(told) / 5:
         return set(model.parameters())
     last = max(index for index, layer in enumerate(verdicts) if any(layer))
-    new = any(False in layer for layer in verdicts[last + 1 :])
-    return {parameter for layer in layers[last + 1 :] for parameter in layer if new}
+    return {parameter for layer in layers[last + 1 :] for parameter in layer if hesitates}
 
 
 class Rates(NamedTuple):
@@ -50,8 +52,8 @@ class Rates(NamedTuple):
     """Each parameter's peak rate, by its name."""
 
 
-def default_rates(model: nn.Module) -> Rates:
-    new, named = new_parameters(model), dict(model.named_parameters())
+def default_rates(model: nn.Module, hesitates: bool) -> Rates:
+    new, named = new_parameters(model, hesitates), dict(model.named_parameters())
     count = max(sum(parameter.numel() for parameter in named.values()), 10_000)
     fixed, share = 0.25 * count ** (-1 / 3), 1.5 * count**-0.4
     sizes = {p: _size(p) for p in named.values() if p not in new}

@@ -1,7 +1,9 @@
 """The options that `train` and `distill` share, checked when they are built."""
 
+import contextlib
 import dataclasses
 import difflib
+import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral, Real
@@ -75,7 +77,7 @@ class Recipe:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
-        check_choice("metric", self.metric, METRICS)
+        check_metric(self.metric)
         for name in self.augmentations:
             check_choice("augment", name, AUGMENTATIONS)
         for name in _COUNTS:
@@ -137,6 +139,17 @@ def recipe_for(model: object, data: object, options: Mapping[str, Any]) -> Recip
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if isinstance(value, str) and value not in choices:
         raise NetslimError(f"{name}={value!r} is not known. Choose from {', '.join(choices)}.")
+
+
+def check_metric(metric: Metric | None) -> None:
+    """Now, since a metric is first called when an epoch or a whole data set has been run."""
+    check_choice("metric", metric, METRICS)
+    try:
+        with contextlib.suppress(ValueError):  # built-in functions have no signature
+            if not isinstance(metric, str | None):
+                inspect.signature(metric).bind("outputs", "labels")
+    except TypeError as error:
+        raise NetslimError(f"metric= cannot be called: {error}. It must take (outputs, labels).") from error
 
 
 def check_number(name: str, value: Any, wanted: str, holds: Callable[[Any], bool]) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from netslim.calls import map_tensors, tensors
+from netslim.data.probe import random_state
 from netslim.training.objective import Example
 from netslim.training.optimizers import Schedule
-from netslim.training.randomness import random_state
 from netslim.training.ranks import Ranks
 from netslim.training.recipe import Recipe
 from netslim.training.step import Step
@@ -110,10 +110,9 @@ class Replay:
 
 def _host_state(model: nn.Module) -> list[Any]:
     """What a step could change outside the GPU: generators, counters, lists and rebound buffers."""
-    draws = random_state(torch.device("cpu"))
     values = [value for layer in model.modules() for value in vars(layer).values()]
     return [
-        draws | {"torch": draws["torch"].tolist()},
+        random_state(),
         [value for value in values if isinstance(value, int | float | str)],
         [len(value) for value in values if isinstance(value, list | dict)],
         [buffer.data_ptr() for buffer in model.buffers()],

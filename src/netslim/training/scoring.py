@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from netslim import display
-from netslim.calls import Inputs, Output, call, evaluating, map_tensors, pick, seeded
+from netslim.calls import Inputs, Output, call, evaluating, map_tensors, pick
 from netslim.data import Source, as_source, check
+from netslim.data.probe import private_random
 from netslim.errors import NetslimError, brief
 from netslim.training import heap
 from netslim.training.devices import Device, first_float, pick_device, placed, send
@@ -19,7 +20,7 @@ from netslim.training.history import Score
 from netslim.training.layout import channels_last
 from netslim.training.losses import Task
 from netslim.training.ranks import Ranks
-from netslim.training.recipe import METRICS, Loss, Metric, check_choice
+from netslim.training.recipe import Loss, Metric, check_metric
 
 Model = Callable[..., Any]
 Forward = Callable[[Inputs], Tensor]
@@ -43,7 +44,7 @@ def evaluate(
     A `metric` function is called once, with every output and label, and its mean becomes `Score.metric`.
     The model runs where it is unless `device` names another place, and is left as it was.
     """
-    check_choice("metric", metric, METRICS)
+    check_metric(metric)
     source = as_source(data, transform=transform, split="test", model=model)
     require_labels(source, "evaluate")
     check(model, source.unlabelled() if loss or callable(metric) else source, output, scan_seconds=0)
@@ -74,7 +75,7 @@ def predict(
             f"The model's outputs on {source.name} change shape from batch to batch. "
             "Pad the inputs to one size, or select an output of fixed size with output=."
         )
-    return torch.cat(parts).contiguous()
+    return torch.cat(parts)
 
 
 def require_labels(source: Source, verb: str) -> None:
@@ -87,7 +88,7 @@ def probe(model: Model, source: Source) -> tuple[Inputs, Tensor | None, Any]:
     if not len(source):
         raise NetslimError(f"There are no samples in {source.name}. Check the path and any selection.")
     like = first_float(model)
-    with evaluating(model), seeded():
+    with evaluating(model), private_random():
         inputs, labels = (send(part, like) for part in source.head(4))
         try:
             return inputs, labels, call(model, map_tensors(torch.clone, inputs))
@@ -103,7 +104,7 @@ def probe(model: Model, source: Source) -> tuple[Inputs, Tensor | None, Any]:
 def running(model: Model, source: Source, output: Output, device: Device) -> Iterator[Forward]:
     """Yield the model as a function from a batch's inputs to one tensor, in eval mode."""
     place = None if device is None else pick_device(device)
-    with placed(model, place), evaluating(model), seeded(), heap.retained():
+    with placed(model, place), evaluating(model), private_random(), heap.retained():
         inputs, _, expected = probe(model, source)
         with channels_last(model, inputs, expected) as context:
             yield forward_of(model, output, context)
@@ -122,7 +123,8 @@ def forward_of(model: Model, output: Output, context: Callable[[], Any]) -> Forw
 
 
 def widened(outputs: Tensor) -> Tensor:
-    return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
+    """As a loss or metric expects them: at least float32, and fit for `view`."""
+    return (outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs).contiguous()
 
 
 def scoring_batch_size(source: Source) -> int:
@@ -180,7 +182,7 @@ def score_of(pairs: Pairs, loss: Loss | None, metric: Metric | None, ranks: Rank
                 task.require_loss()
         task.check(labels)
         if callable(metric):
-            kept.append((outputs.cpu().contiguous(), labels.cpu()))
+            kept.append((outputs.cpu(), labels.cpu()))
         labels = send(labels, outputs)
         mean = float(task.loss(outputs, labels)) if task.has_loss else None
         tally.add(len(outputs), mean, task.hits(outputs, labels).tolist() if task.classifies else [])

@@ -25,6 +25,7 @@ class _Measured(nn.Module):
         super().__init__()
         self.model, self.helpers, self.objective = objective.model, objective.helpers, objective
         self.context, self.penalty = context, penalty_of(objective.model, objective.recipe)
+        self.first = True
         self.run: Callable[..., Any] = functools.partial(call, self.model)
         if objective.recipe.compile:
             self.run = torch.compile(self.run)
@@ -38,12 +39,21 @@ class _Measured(nn.Module):
         with self.autocast(), self.context():
             result = self.run(example.inputs)
         outputs = widened(pick(result, objective.recipe.output))
+        if self.first:  # some models end in softmax only in eval mode
+            objective.task.see(outputs.detach())
+            self.first = False
         loss = objective.loss(outputs, example)
-        total = loss if self.penalty is None else loss + self.penalty()
-        figures, truth = total.detach().float()[None], objective.truth(example)
+        if not loss.requires_grad:
+            raise NetslimError(
+                "The loss has no gradient. Look for argmax or detach in the model and in loss=."
+            )
+        if self.penalty is not None:
+            with self.context():
+                loss = loss + self.penalty()
+        figures, truth = loss.detach().float()[None], objective.truth(example)
         if truth is not None and objective.task.classifies:
             figures = torch.cat([figures, objective.task.hits(outputs.detach(), truth)])
-        return total, figures
+        return loss, figures
 
 
 class Step:

@@ -13,6 +13,7 @@ from netslim.training.history import History
 from netslim.training.loop import fit
 from netslim.training.losses import is_cross_entropy
 from netslim.training.objective import Objective
+from netslim.training.ranks import unwrapped
 from netslim.training.recipe import Recipe, recipe_for
 from netslim.training.scoring import require_labels
 
@@ -34,6 +35,7 @@ def train(
 
         history = train(model, (images, labels), epochs=3, validation=0.1)
     """
+    model = unwrapped(model)
     recipe = recipe_for(model, data, options | {"epochs": epochs})
     clock = Clock(recipe.seconds)
     source, validation = read(model, data, validation, transform, recipe)
