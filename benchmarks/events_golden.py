@@ -13,6 +13,7 @@ from torch import Tensor
 
 from netslim.events import EventSSM, initial, recipe
 from netslim.events.packing import Packed, sequences
+from netslim.events.system import systems
 
 TOLERANCE = 1e-4  # of each array's largest magnitude
 SIZES = {"classes": 3, "channels": 12, "width": 6, "states": 8, "layers": 2, "stride": 3, "expansion": 2}
@@ -48,7 +49,8 @@ def compare(golden: Any, name: str, model: EventSSM, device: str) -> Iterator[tu
     yield "gaps", gaps / 1000, golden["input/gaps_ms"]
 
     first, packed, seen = model.layers[0], Packed(model.embedding, gaps, starts, tokens), []
-    yield "first layer", first(packed).features, golden[case + "first_layer_output"]
+    system = next(systems([first], len(times)))
+    yield "first layer", first(packed, system).features, golden[case + "first_layer_output"]
     logits = model(*inputs)
     loss = torch.nn.functional.cross_entropy(logits, targets)
     yield "logits", logits, golden[case + "logits"]
@@ -62,7 +64,7 @@ def compare(golden: Any, name: str, model: EventSSM, device: str) -> Iterator[tu
     first.norm = first.norm if model.preset.prenorm else torch.nn.Identity()
     for bias in (1e4, -1e4):
         first.gate.bias.data.fill_(bias)
-        seen.append(first(packed).features)
+        seen.append(first(packed, system).features)
     yield "first operator", seen[0] - seen[1], golden[case + "first_ssm_output"]
 
 

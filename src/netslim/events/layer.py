@@ -1,6 +1,7 @@
 """One layer of Event-SSM: norm, state-space operator, gate and residual, with event pooling."""
 
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch.nn import functional
 from netslim.events import initial
 from netslim.events.packing import TIME_FLOOR_US, Packed
 from netslim.events.presets import Preset
-from netslim.events.scan import as_planes, choose, kernels, scan
+from netslim.events.scan import choose, kernels, scan
+from netslim.events.system import System
 
 LAYER_EPSILON, BATCH_EPSILON, BATCH_MOMENTUM = 1e-6, 1e-5, 0.05
 
@@ -79,93 +81,62 @@ class Layer(nn.Module):
             old = getattr(self, name)
             setattr(self, name, nn.Parameter(old.detach().index_select(axis, index), old.requires_grad))
 
-    def dynamics(self) -> tuple[Tensor, Tensor]:
-        """λ, and λΔ: the complex rate per millisecond."""
-        eigenvalues = torch.view_as_complex(self.eigenvalues)
-        if self.preset.clip_eigs:
-            eigenvalues = torch.complex(eigenvalues.real.clamp(max=-1e-4), eigenvalues.imag)
-        step = self.log_step.exp()
-        return eigenvalues, eigenvalues * (
-            step if self.preset.time_scale == 1 else step * self.preset.time_scale
-        )
-
-    def system(self) -> tuple[Tensor, Tensor, Tensor]:
-        """In the scan's real layout: the rate per microsecond, B with the input's gain, and C with κ Re()."""
-        eigenvalues, rate = self.dynamics()
-        b = torch.view_as_complex(self.B).T
-        if self.preset.discretization == "async":
-            b = b * (rate.expm1() / eigenvalues)
-        elif self.preset.discretization == "zoh":
-            b = b / eigenvalues  # the scan supplies the factor a - 1
-        both = 2.0 if self.preset.conj_sym else 1.0
-        real, imaginary = self.C.unbind(2)
-        return as_planes(rate) * 1e-3, as_planes(b).T, torch.cat([real * both, imaginary * -both], 1)
-
-    def forward(self, given: Packed, solve: Callable[..., Tensor] = scan) -> Packed:
-        """`solve` stands in for `scan`, to carry states between chunks or to observe them."""
-        preset, h = self.preset, given.features
-        rate, b, c = self.system()
-        gaps = given.gaps if self.stride == 1 else given.gaps.view(-1, self.stride).sum(1)
-        pooled = Packed(h, gaps, given.starts // self.stride)
-        masks = self._masks(len(given.starts) - 1)
-        hold = preset.discretization == "zoh"
-        fused = _fused(preset, h, len(c))
-        if fused and solve is scan and preset.prenorm and self._plain(given) and not hold:
+    def forward(self, given: Packed, system: System, solve: Callable[..., Tensor] = scan) -> Packed:
+        """`system` is this layer's, from `systems`. `solve` stands in for `scan`, to carry or observe states."""
+        preset, h, stride = self.preset, given.features, self.stride
+        gaps = given.gaps if stride == 1 else given.gaps.view(-1, stride).sum(1)
+        starts, weights = given.starts // stride, self._weights(given.gaps)
+        hold, cpu = preset.discretization == "zoh", _fused(preset, h, system.c.shape[0])
+        if cpu and preset.prenorm and solve is scan and self.skip is None and given.rows is None and not hold:
             vectors = torch.stack([*self.norm.affine(h), self.D, self.gate.bias])
-            system = b, rate, 0 if self.norm.over_batch else LAYER_EPSILON
-            out = kernels("numba").block(
-                h, gaps, given.starts, masks, vectors, c, self.gate.weight, system=system
+            epsilon = 0.0 if self.norm.over_batch else LAYER_EPSILON
+            return Packed(
+                cpu.layer(given, weights, stride, system, self.gate.weight, vectors, epsilon), gaps, starts
             )
-            return Packed(out, gaps, given.starts)
 
         u = self.norm(h, given.rows) if preset.prenorm else h
-        options = {"rows": given.rows, "stride": self.stride, "hold": hold, "method": preset.scan}
-        x = solve(functional.linear(u, b), rate, given.gaps, given.starts, **options)
-        direct, residual = self._pool(given, u, h)
+        options = {"rows": given.rows, "stride": stride, "hold": hold, "method": preset.scan}
+        x = solve(functional.linear(u, system.b), system.rate, given.gaps, given.starts, **options)
+        direct, residual = (self._pool(given, table, weights) for table in (u, h))
         if self.skip is None:
             direct = direct * self.D
         else:
             direct, residual = functional.linear(direct, self.D), self.skip(residual)
-        if fused:
-            vectors = self.gate.bias.expand(4, -1)
-            out = kernels("numba").block(
-                residual, gaps, pooled.starts, masks, vectors, c, self.gate.weight, scanned=(x, direct)
-            )
+        pooled = Packed(residual, gaps, starts)
+        if cpu:
+            out = cpu.read_out(pooled, x, direct, system, self.gate)
         else:
-            y = torch.addmm(direct, x, c.T)
-            inner, outer = masks[pooled.owners()].unbind(1) if self.training else (1, 1)
+            y = torch.addmm(direct, x, system.c.T)
+            inner, outer = system.masks[pooled.owners()].unbind(1) if self.training else (1, 1)
             out = residual + y * self.gate(functional.gelu(y, approximate="tanh") * inner).sigmoid() * outer
-        return Packed(out if preset.prenorm else self.norm(out), gaps, pooled.starts)
+        return Packed(out if preset.prenorm else self.norm(out), gaps, starts)
 
-    def _plain(self, given: Packed) -> bool:
-        return self.stride == 1 and self.skip is None and given.rows is None
+    def _weights(self, gaps: Tensor) -> Tensor | None:
+        """Each position's share of its window."""
+        if self.stride == 1:
+            return None
+        if self.preset.pooling == "avgpool":
+            return torch.full_like(gaps, 1 / self.stride)
+        if self.preset.pooling == "timepool":
+            weights = gaps.view(-1, self.stride) + TIME_FLOOR_US
+            return weights.div_(weights.sum(1, keepdim=True)).flatten()
+        weights = torch.zeros_like(gaps)
+        weights[:: self.stride] = 1  # as published, "last" takes the window's first
+        return weights
 
-    def _masks(self, samples: int) -> Tensor:
-        """Dropout before and after the gate: one draw for each sample and feature, constant over time."""
-        return functional.dropout(
-            self.C.new_ones(samples, 2, len(self.C)), self.preset.dropout, self.training
+    def _pool(self, given: Packed, table: Tensor, weights: Tensor | None) -> Tensor:
+        rows = given.rows
+        if weights is not None and (cpu := _fused(self.preset, table, table.shape[1])):
+            rows = torch.arange(len(table), dtype=torch.int32) if rows is None else rows
+            return cpu.Pool.apply(table, rows, weights, given.starts, self.stride)
+        values = table if rows is None else functional.embedding(rows, table)
+        return (
+            values if weights is None else (values * weights[:, None]).unflatten(0, (-1, self.stride)).sum(1)
         )
 
-    def _pool(self, given: Packed, *tables: Tensor) -> list[Tensor]:
-        """One row for each window of `stride` positions."""
-        stride, rows = self.stride, given.rows
-        if stride == 1 or self.preset.pooling == "last":  # as published, "last" takes the window's first
-            return [
-                table[::stride] if rows is None else table.index_select(0, rows[::stride]) for table in tables
-            ]
-        if self.preset.pooling == "timepool":
-            weights = given.gaps.view(-1, stride) + TIME_FLOOR_US
-            weights /= weights.sum(1, keepdim=True)
-        else:
-            weights = given.gaps.new_full((len(given.gaps) // stride, stride), 1 / stride)
-        if _fused(self.preset, tables[0], tables[0].shape[1]):
-            rows = torch.arange(len(given.gaps), dtype=torch.int32) if rows is None else rows
-            pool = kernels("numba").Pool.apply
-            return [pool(table, rows, weights.flatten(), given.starts, stride) for table in tables]
-        expanded = (table if rows is None else functional.embedding(rows, table) for table in tables)
-        return [(table.unflatten(0, (-1, stride)) * weights[..., None]).sum(1) for table in expanded]
 
-
-def _fused(preset: Preset, like: Tensor, width: int) -> bool:
-    """Whether the CPU kernels also take the steps around the scan, which needs rows of whole vectors."""
-    return choose(preset.scan, like) == "numba" and width % kernels("numba").LANES == 0
+def _fused(preset: Preset, like: Tensor, width: int) -> ModuleType | None:
+    """The CPU kernels, if they also take the steps around the scan, which needs rows of whole vectors."""
+    if choose(preset.scan, like) == "numba" and width % kernels("numba").LANES == 0:
+        return kernels("numba")
+    return None

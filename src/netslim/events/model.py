@@ -16,6 +16,7 @@ from netslim.events.layer import Layer
 from netslim.events.packing import TIME_FLOOR_US, Packed, sequences
 from netslim.events.presets import Preset
 from netslim.events.scan import scan
+from netslim.events.system import systems
 from netslim.files import PathLike
 
 
@@ -71,8 +72,9 @@ class EventSSM(nn.Module):
         # Up to the scan, the first layer depends on the token alone, so it works on the table's rows.
         if len(tokens) < len(self.embedding):
             packed = packed._replace(features=functional.embedding(tokens, self.embedding), rows=None)
-        for layer, solve in zip(self.layers, solvers or [scan] * len(self.layers), strict=True):
-            packed = layer(packed, solve)
+        steps = systems(self.layers, len(starts) - 1), solvers or [scan] * len(self.layers)
+        for layer, system, solve in zip(self.layers, *steps, strict=True):
+            packed = layer(packed, system, solve)
         return packed
 
     def gather(self, final: Packed) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from netslim.data.events import read_events
 from netslim.data.events_source import unpack
 from netslim.errors import NetslimError
 from netslim.events.model import EventSSM
+from netslim.events.system import dynamics
 from netslim.files import PathLike, atomic
 from netslim.plots import figure
 
@@ -81,7 +82,10 @@ def plot_raster(data: Any, index: int = 0, path: PathLike | None = None) -> "Fig
 def _rates(models: Models) -> dict[str, list[np.ndarray]]:
     named = models if isinstance(models, Mapping) else {"": models}
     return {
-        title: [layer.dynamics()[1].detach().cpu().numpy() for layer in model.layers]
+        title: [
+            dynamics(model.preset, layer.eigenvalues, layer.log_step)[1].numpy(force=True)
+            for layer in model.layers
+        ]
         for title, model in named.items()
     }
 

@@ -19,6 +19,7 @@ from netslim.events.layer import Layer
 from netslim.events.model import EventSSM
 from netslim.events.packing import sequences
 from netslim.events.scan import as_complex, scan
+from netslim.events.system import systems
 from netslim.pruning.eliminate import Reader, eliminate
 
 _DAMPING = 1e-6  # of each state's own energy
@@ -121,7 +122,7 @@ def _grams(model: EventSSM, source: Source, progress: bool) -> list[Tensor]:
 
 
 def _by_energy(layer: Layer, count: int) -> Tensor:
-    rate, b, c = layer.system()
+    rate, b, c, _ = next(systems([layer]))
     gain = b.square().sum(1).view(2, -1).sum(0) * c.square().sum(0).view(2, -1).sum(0)
     if layer.preset.discretization == "zoh":
         gain = gain * as_complex(rate).abs().square()  # the factor a - 1, for a short gap
@@ -130,7 +131,7 @@ def _by_energy(layer: Layer, count: int) -> Tensor:
 
 def _by_repair(layer: Layer, gram: Tensor, count: int) -> Tensor:
     """Choose by Optimal Brain Surgeon, and move what the others carried into the survivors' columns of C."""
-    states, weight = len(layer.B), layer.system()[2].cpu().double().T
+    states, weight = len(layer.B), next(systems([layer])).c.cpu().double().T
     scale = gram.diagonal().sqrt().clamp_min(1e-30)
     gram = gram / scale / scale[:, None] + _DAMPING * torch.eye(2 * states)
     weight = weight * scale[:, None]

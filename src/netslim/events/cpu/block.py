@@ -3,8 +3,9 @@
 As separate PyTorch calls, the steps between the matrix products cost as much as the products, because each
 streams the batch through memory. `Layer.forward` is the readable statement of the same function.
 
-With `recur`, the kernel normalises h, projects it by B and scans, and y starts as D u. Without, the states x
-are given, y holds the D term on entry, and only the read-out and the gate run here.
+With `recur`, the kernels normalise h to u, project it to v, scan that to x, and pool the D term into y and
+the residual into the output. Without, x, the D term in y and the pooled residual h are given, and only the
+read-out and the gate run here.
 """
 
 import math
@@ -20,6 +21,7 @@ from netslim.events.cpu.simd import (
     helper,
     kernel,
     load,
+    prefetch,
     sigmoid,
     splat,
     store,
@@ -79,12 +81,88 @@ def _gelu_factor(y: Vector) -> Vector:
     return sigmoid(y * (_LINEAR + _CUBIC * y * y))
 
 
-@kernel("II 21 bfb 22223 12 3 2222")
+@helper
+def _fetch(array: Array, row: int) -> None:
+    """The products walk down columns, which the processor's own prefetching cannot follow."""
+    for j in range(0, array.shape[1], LANES):
+        prefetch(array, row, j)
+
+
+@helper
+def _read_in(
+    h: Array,
+    weights: Array,
+    stride: int,
+    epsilon: float,
+    vectors: Array,
+    u: Array,
+    v: Array,
+    y: Array,
+    out: Array,
+) -> None:
+    for window in range(len(h) // stride):
+        for i in range(window * stride, (window + 1) * stride):
+            _fetch(v, i)
+            mean, inverse = _moments(h, i, epsilon)
+            for j in range(0, h.shape[1], LANES):
+                residual = load(h, i, j)
+                value = (residual - mean) * inverse * load(vectors, SCALE, j) + load(vectors, SHIFT, j)
+                store(u, i, j, value)
+                direct = value * load(vectors, DIRECT, j)
+                if stride > 1:
+                    direct, residual = direct * weights[i], residual * weights[i]
+                    if i > window * stride:
+                        direct, residual = direct + load(y, window, j), residual + load(out, window, j)
+                store(y, window, j, direct)
+                store(out, window, j, residual)
+
+
+@helper
+def _read_in_backward(
+    h: Array,
+    weights: Array,
+    stride: int,
+    epsilon: float,
+    vectors: Array,
+    u: Array,
+    d_u: Array,
+    d_y: Array,
+    d_out: Array,
+    d_h: Array,
+    d_vectors: Array,
+) -> None:
+    """Also computes u again, which is cheaper than keeping it."""
+    share = np.float32(1 / h.shape[1] if epsilon else 0)
+    for window in range(len(h) // stride):
+        for i in range(window * stride, (window + 1) * stride):
+            weight = weights[i] if stride > 1 else np.float32(1)
+            mean, inverse = _moments(h, i, epsilon)
+            sums = products = splat(0)
+            for j in range(0, h.shape[1], LANES):
+                normed, d_direct = (load(h, i, j) - mean) * inverse, load(d_y, window, j) * weight
+                value = normed * load(vectors, SCALE, j) + load(vectors, SHIFT, j)
+                d_value = load(d_u, i, j) + d_direct * load(vectors, DIRECT, j)
+                store(u, i, j, value)
+                add(d_vectors, DIRECT, j, d_direct * value)
+                add(d_vectors, SCALE, j, d_value * normed)
+                add(d_vectors, SHIFT, j, d_value)
+                d_normed = d_value * load(vectors, SCALE, j)
+                store(d_u, i, j, d_normed)
+                sums, products = sums + d_normed, products + d_normed * normed
+            offset, tilt = total(sums) * share, total(products) * share * inverse
+            for j in range(0, h.shape[1], LANES):
+                d_centred = (load(d_u, i, j) - offset - (load(h, i, j) - mean) * tilt) * inverse
+                store(d_h, i, j, load(d_out, window, j) * weight + d_centred)
+
+
+@kernel("II 211n bfb 22223 12 3 22222")
 def block_forward(
     samples: Array,
     starts: Array,
     h: Array,
     gaps: Array,
+    weights: Array,
+    stride: int,
     recur: bool,
     epsilon: float,
     keep: bool,
@@ -96,33 +174,32 @@ def block_forward(
     keys: Array,
     memo: Array,
     scratch: Array,
+    v: Array,
     x: Array,
     y: Array,
     gate: Array,
     out: Array,
 ) -> None:
-    """b, c and w are (inputs, outputs). Without `keep`, x, y and gate are one tile, used again and again."""
-    width, no_rows = h.shape[1], keys[:0].view(np.int32)
+    """`starts` counts outputs; b, c and w are (inputs, outputs). Without `keep`, v, x, y and gate are one
+    tile, used again and again. So is v when `stride` is 1, since the backward pass then needs only x."""
+    width, no_rows, span = h.shape[1], keys[:0].view(np.int32), max(TILE // stride, 1)
     for sample in samples:
         clear(memo, STATE)
         mask = masks[sample]
         for first in range(starts[sample], starts[sample + 1], TILE):
             count, at = min(TILE, starts[sample + 1] - first), first if keep else 0
-            hs, xs, ys, gates = h[first:], x[at : at + count], y[at:], gate[at:]
-            u = scratch[0, :count]
-            if recur:
-                for i in range(count):
-                    mean, inverse = _moments(hs, i, epsilon)
-                    for j in range(0, width, LANES):
-                        normed = (load(hs, i, j) - mean) * inverse
-                        value = normed * load(vectors, SCALE, j) + load(vectors, SHIFT, j)
-                        store(u, i, j, value)
-                        store(ys, i, j, value * load(vectors, DIRECT, j))
-                _product(xs, u, b, False)
-                advance(xs, no_rows, gaps[first : first + count], 1, False, keys, memo, xs)
+            xs, ys, gates, outs = x[at : at + count], y[at:], gate[at:], out[first:]
+            for part in range(0, count if recur else 0, span):
+                low, high = (first + part) * stride, (first + min(part + span, count)) * stride
+                u, vs = scratch[0, : high - low], v[low if keep and stride > 1 else 0 :]
+                _read_in(h[low:high], weights[low:], stride, epsilon, vectors, u, vs, ys[part:], outs[part:])
+                _product(vs, u, b, False)
+                advance(vs, no_rows, gaps[low:high], stride, False, keys, memo, xs[part:])
             _product(ys, xs, c, True)
+            u, residual = scratch[0, :count], outs if recur else h[first:]
             for i in range(count):
                 for j in range(0, width, LANES):
+                    prefetch(gates, i, j)
                     value = load(ys, i, j)
                     store(u, i, j, value * _gelu_factor(value) * load(mask, 0, j))
             _product(gates, u, w, False)
@@ -130,15 +207,17 @@ def block_forward(
                 for j in range(0, width, LANES):
                     opened = sigmoid(load(gates, i, j) + load(vectors, BIAS, j))
                     store(gates, i, j, opened)
-                    store(out, first + i, j, load(hs, i, j) + load(ys, i, j) * opened * load(mask, 1, j))
+                    store(outs, i, j, load(residual, i, j) + load(ys, i, j) * opened * load(mask, 1, j))
 
 
-@kernel("II 21 bf 22223 12 3 2222 22 2222")
+@kernel("II 211n bf 22223 12 3 22222 2222 2222")
 def block_backward(
     samples: Array,
     starts: Array,
     h: Array,
     gaps: Array,
+    weights: Array,
+    stride: int,
     recur: bool,
     epsilon: float,
     vectors: Array,
@@ -149,37 +228,40 @@ def block_backward(
     keys: Array,
     memo: Array,
     scratch: Array,
+    v: Array,
     x: Array,
     y: Array,
     gate: Array,
     d_out: Array,
+    d_v: Array,
     d_x: Array,
-    d_in: Array,
+    d_y: Array,
+    d_h: Array,
     d_vectors: Array,
     d_b: Array,
     d_c: Array,
     d_w: Array,
 ) -> None:
-    """b, c, w, d_b and d_w are (outputs, inputs); d_c is (inputs, outputs).
+    """b, c, w, d_b and d_w are (outputs, inputs), and d_c (inputs, outputs).
 
-    With `recur`, d_x is one tile and d_in receives h's gradient; without, they receive those of x and y.
+    With `recur` the result is d_h, and d_v, d_x and d_y are tiles; without, the results are d_x and d_y.
     """
-    width, no_rows = h.shape[1], keys[:0].view(np.int32)
-    share = np.float32(1 / width if epsilon else 0)
+    width, no_rows, span = h.shape[1], keys[:0].view(np.int32), max(TILE // stride, 1)
     for sample in samples:
         clear(memo, STATE)
         mask, elapsed = masks[sample], np.float32(0)
         for last in range(starts[sample + 1], starts[sample], -TILE):
             first = max(last - TILE, starts[sample])
             count, at = last - first, 0 if recur else first
-            hs, xs, d_xs, d_ys = h[first:last], x[first:last], d_x[at : at + count], d_in[first:last]
-            u, d_u, slope, d_gate = scratch[0, :count], scratch[1, :count], scratch[2], scratch[3, :count]
+            xs, d_outs, d_xs, d_ys = x[first:last], d_out[first:], d_x[at:], d_y[at : at + count]
+            u, d_u, slope, d_gate = scratch[0], scratch[1], scratch[2], scratch[3, :count]
             for i in range(count):
+                _fetch(xs, i)
                 for j in range(0, width, LANES):
                     value, opened = load(y, first + i, j), load(gate, first + i, j)
-                    d_y = load(d_out, first + i, j) * load(mask, 1, j) * opened
-                    d_logit = d_y * value * (1 - opened)
-                    store(d_ys, i, j, d_y)
+                    d_value = load(d_outs, i, j) * load(mask, 1, j) * opened
+                    d_logit = d_value * value * (1 - opened)
+                    store(d_ys, i, j, d_value)
                     store(d_gate, i, j, d_logit)
                     add(d_vectors, BIAS, j, d_logit)
                     factor = _gelu_factor(value)
@@ -190,30 +272,22 @@ def block_backward(
             _product(d_w, d_gate.T, u, True)
             _product(d_u, d_gate, w, False)
             for i in range(count):
+                _fetch(d_xs, i)
                 for j in range(0, width, LANES):
                     add(d_ys, i, j, load(d_u, i, j) * load(slope, i, j))
             _product(d_c, xs.T, d_ys, True)
             _product(d_xs, d_ys, c, False)
-            if not recur:
-                continue
-            elapsed = retreat(xs, no_rows, gaps[first:last], 1, False, keys, memo, xs, d_xs, d_xs, elapsed)
-            _product(d_u, d_xs, b, False)
-            for i in range(count):
-                mean, inverse = _moments(hs, i, epsilon)
-                sums = products = splat(0)
-                for j in range(0, width, LANES):
-                    normed, d_y = (load(hs, i, j) - mean) * inverse, load(d_ys, i, j)
-                    value = normed * load(vectors, SCALE, j) + load(vectors, SHIFT, j)
-                    d_value = load(d_u, i, j) + d_y * load(vectors, DIRECT, j)
-                    store(u, i, j, value)
-                    add(d_vectors, DIRECT, j, d_y * value)
-                    add(d_vectors, SCALE, j, d_value * normed)
-                    add(d_vectors, SHIFT, j, d_value)
-                    d_normed = d_value * load(vectors, SCALE, j)
-                    store(d_u, i, j, d_normed)
-                    sums, products = sums + d_normed, products + d_normed * normed
-                offset, tilt = total(sums) * share, total(products) * share
-                for j in range(0, width, LANES):
-                    d_h = (load(d_u, i, j) - offset - (load(hs, i, j) - mean) * inverse * tilt) * inverse
-                    store(d_ys, i, j, load(d_out, first + i, j) + d_h)
-            _product(d_b, d_xs.T, u, True)
+            for end in range(count if recur else 0, 0, -span):
+                part = max(end - span, 0)
+                low, high = (first + part) * stride, (first + end) * stride
+                d_vs = d_v[: high - low]
+                elapsed = retreat(
+                    v[low:], no_rows, gaps[low:high], stride, False, keys, memo, xs[part:], d_xs[part:], d_vs,
+                    elapsed,
+                )  # fmt: skip
+                _product(d_u, d_vs, b, False)
+                _read_in_backward(
+                    h[low:high], weights[low:], stride, epsilon, vectors, u, d_u, d_ys[part:], d_outs[part:],
+                    d_h[low:], d_vectors,
+                )  # fmt: skip
+                _product(d_b, d_vs.T, u, True)

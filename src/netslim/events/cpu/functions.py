@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 from torch.nn.functional import pad
 
 from netslim.events.cpu.block import TILE, block_backward, block_forward
 from netslim.events.cpu.recurrence import GRADIENT, RATE, SLOTS, pool_rows, scan_backward, scan_forward
 from netslim.events.cpu.simd import LANES, Array
+from netslim.events.packing import Packed
+from netslim.events.system import System
 
+_SMALL = 2**13  # arrays of fewer numbers stay in the first cache, however they are laid out
 _THREAD_WORK = 2**18  # below this many numbers, waking a thread costs more than it saves
 
 
@@ -51,6 +54,8 @@ def _spread(job: Callable[[Array], Any], starts: Array, width: int) -> list[Any]
 def _empty(*shape: int) -> Array:
     """Aligned to cache lines. NumPy, unlike PyTorch, asks for huge pages, which saves most page faults."""
     size = math.prod(shape)
+    if size < _SMALL:
+        return np.empty(shape, np.float32)
     raw = np.empty(size + LANES, np.float32)
     skip = -raw.__array_interface__["data"][0] // 4 % LANES
     return raw[skip : skip + size].reshape(shape)
@@ -58,17 +63,26 @@ def _empty(*shape: int) -> Array:
 
 def _matrix(rows: int, columns: int) -> Array:
     """Rows an odd number of cache lines apart, so that walking down a column uses every set of the cache."""
+    if rows * columns < _SMALL:
+        return _empty(rows, columns)
     return _empty(rows, (columns // LANES | 1) * LANES)[:, :columns]
 
 
-def _spaced(values: Array | float, *shape: int) -> Array:
-    matrix = _matrix(*(shape or np.shape(values)))
+def _spaced(values: Array) -> Array:
+    matrix = _matrix(*values.shape)
     matrix[:] = values
     return matrix
 
 
+def _zeros(rows: int, columns: int) -> Array:
+    matrix = _matrix(rows, columns)
+    matrix.fill(0)
+    return matrix
+
+
 def _array(tensor: Tensor) -> Array:
-    return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).detach().numpy()
+    array = tensor.numpy(force=True)
+    return array if array.strides[-1] == array.itemsize else array.copy()
 
 
 def _memo(rate: Array) -> tuple[Array, Array]:
@@ -77,8 +91,8 @@ def _memo(rate: Array) -> tuple[Array, Array]:
     return np.full(SLOTS, -1, np.float32), memo
 
 
-def _summed(parts: Any) -> Tensor:
-    return torch.from_numpy(functools.reduce(np.add, parts))
+def _summed(parts: Any) -> Array:
+    return functools.reduce(np.add, parts)
 
 
 class _Scan(Function):
@@ -114,12 +128,13 @@ class _Scan(Function):
 
         def job(part: Array) -> tuple[Array, Array]:
             keys, memo = _memo(rate)
-            d_values = _spaced(0, *values.shape) if shared is None else shared
+            d_values = _zeros(*values.shape) if shared is None else shared
             scan_backward(part, *ctx.given, keys, memo, out, d_out, d_values)
             return d_values, memo[GRADIENT]
 
         d_values, d_rate = zip(*_spread(job, starts, len(rate)), strict=True)
-        return _summed(d_values if shared is None else [shared]), _summed(d_rate), *[None] * 5
+        results = _summed(d_values) if shared is None else shared, _summed(d_rate)
+        return *map(torch.from_numpy, results), *[None] * 5
 
 
 def scan(
@@ -153,11 +168,11 @@ class Pool(Function):
         (starts, given, shape), d_out = ctx.given, _array(gradient)
 
         def job(part: Array) -> Array:
-            d_table = _spaced(0, *shape)
+            d_table = _zeros(*shape)
             pool_rows(part, starts, d_table, *given, d_out, True)
             return d_table
 
-        return _summed(_spread(job, starts, shape[1])), *[None] * 4
+        return torch.from_numpy(_summed(_spread(job, starts, shape[1]))), *[None] * 4
 
 
 class _Block(Function):
@@ -165,87 +180,94 @@ class _Block(Function):
 
     @staticmethod
     def forward(ctx: Any, constants: tuple[Any, ...], *tensors: Any) -> Tensor:
-        starts, gaps, epsilon, masks, training = constants
-        h, vectors, c, w, b, rate, x, y = (None if tensor is None else _array(tensor) for tensor in tensors)
-        (count, width), planes, recur = tensors[0].shape, tensors[2].shape[1], x is None
-        keep = training or not recur
-        weights = [_spaced(matrix.T) for matrix in (b if recur else c, c, w) if matrix is not None]
+        starts, gaps, weights, stride, epsilon, masks, training = constants
+        arrays: list[Any] = [tensor if tensor is None else _array(tensor) for tensor in tensors]
+        h, vectors, c, w, b, rate, x, y = arrays
+        count, (width, planes), recur = len(h) // stride, c.shape, x is None
+        keep, tile = training or not recur, max(TILE, stride)
+        b, rate = (b, rate) if recur else (c[:0], gaps[:0])
+        matrices = [_spaced(matrix.T) for matrix in (b, c, w)]
 
         def buffers(rows: int) -> tuple[Array, ...]:
-            states, direct = (_matrix(rows, planes), _empty(rows, width)) if recur else (x, _spaced(y))
+            states, direct = (_matrix(rows, planes), _empty(rows, width)) if recur else (x, y.copy())
             return states, direct, _empty(rows, width)
 
         kept, out = buffers(count) if keep else (), _empty(count, width)
+        v = _matrix(len(h), planes) if keep and stride > 1 else None
+        given = starts, h, gaps, weights, stride, recur, epsilon
 
         def job(part: Array) -> None:
             block_forward(
-                part, starts, h, gaps, recur, epsilon, keep, vectors, *weights, masks,
-                *_memo(gaps[:0] if rate is None else rate), _empty(1, TILE, width),
-                *(kept or buffers(TILE)), out,
+                part, *given, keep, vectors, *matrices, masks, *_memo(rate), _empty(1, tile, width),
+                _matrix(tile, planes) if v is None else v, *(kept or buffers(TILE)), out,
             )  # fmt: skip
 
-        _spread(job, starts, width * planes // LANES)
-        ctx.constants = constants
-        ctx.save_for_backward(*tensors[:6], *map(torch.from_numpy, kept))
+        _spread(job, starts, stride * width * planes // LANES)
+        if training:
+            ctx.constants = starts, gaps, weights, stride, recur, epsilon, masks
+            # As tensors, so that autograd frees them as it goes and notices a change in place.
+            ctx.save_for_backward(*tensors[:6], *map(torch.from_numpy, (kept[0] if v is None else v, *kept)))
         return torch.from_numpy(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        starts, gaps, epsilon, masks, _ = ctx.constants
-        saved: list[Any] = [None if tensor is None else _array(tensor) for tensor in ctx.saved_tensors]
+        starts, gaps, weights, stride, recur, epsilon, masks = ctx.constants
+        saved: list[Any] = [tensor if tensor is None else _array(tensor) for tensor in ctx.saved_tensors]
         h, vectors, c, w, b, rate, *kept = saved
-        (count, width), planes, recur = h.shape, c.shape[1], b is not None
-        weights = [_spaced(matrix) for matrix in (b if recur else c, c, w)]
-        d_out, d_in, d_x = _array(gradient), _empty(count, width), None if recur else _empty(count, planes)
+        (width, planes), tile, d_out = c.shape, max(TILE, stride), _array(gradient)
+        b, rate = (b, rate) if recur else (c[:0], gaps[:0])
+        given = starts, h, gaps, weights, stride, recur, epsilon, vectors, *map(_spaced, (b, c, w)), masks
+        d_in, d_x = _empty(*h.shape), None if recur else _matrix(len(h), planes)
 
-        def job(part: Array) -> tuple[Array, ...]:
-            keys, memo = _memo(rate if recur else gaps[:0])
-            sums = [_spaced(0, rows, width) for rows in (len(vectors), planes, planes, width)]
-            block_backward(
-                part, starts, h, gaps, recur, epsilon, vectors, *weights, masks, keys, memo,
-                _empty(4, TILE, width), *kept, d_out, _matrix(TILE, planes) if recur else d_x, d_in, *sums,
-            )  # fmt: skip
-            return *sums, memo[GRADIENT]
+        def job(part: Array) -> tuple[Array, Array]:
+            keys, memo = _memo(rate)
+            sums, scratch, d_v = (
+                _zeros(4 + 2 * planes + width, width),
+                _empty(5, tile, width),
+                _matrix(tile, planes),
+            )
+            results = (d_v if stride == 1 else _matrix(TILE, planes), scratch[4]) if recur else (d_x, d_in)
+            block_backward(part, *given, keys, memo, scratch, *kept, d_out, d_v, *results, d_in, *parts(sums))
+            return sums, memo[GRADIENT]
 
-        parts = _spread(job, starts, width * planes // LANES)
-        d_vectors, d_b, d_c, d_w, d_rate = map(_summed, zip(*parts, strict=True))
+        def parts(sums: Array) -> tuple[Array, ...]:
+            return sums[:4], sums[4 : 4 + planes], sums[4 + planes : -width], sums[-width:]
+
+        sums, d_rate = map(_summed, zip(*_spread(job, starts, stride * width * planes // LANES), strict=True))
+        d_vectors, d_b, d_c, d_w = parts(sums)
         if recur:
-            return None, torch.from_numpy(d_in), d_vectors, d_c.T, d_w, d_b, d_rate, None, None
-        return (
-            None,
-            gradient,
-            d_vectors,
-            d_c.T,
-            d_w,
-            None,
-            None,
-            torch.from_numpy(d_x),
-            torch.from_numpy(d_in),
-        )
+            results = d_in, d_vectors, d_c.T, d_w, d_b, d_rate, None, None
+        else:
+            results = d_out, d_vectors, d_c.T, d_w, None, None, d_x, d_in
+        return None, *(result if result is None else torch.from_numpy(result) for result in results)
 
 
-def block(
-    h: Tensor,
-    gaps: Tensor,
-    starts: Array,
-    masks: Tensor,
+def layer(
+    given: Packed,
+    weights: Tensor | None,
+    stride: int,
+    system: System,
+    gate: Tensor,
     vectors: Tensor,
-    c: Tensor,
-    w: Tensor,
-    *,
-    system: tuple[Tensor, Tensor, float] | None = None,
-    scanned: tuple[Tensor, Tensor] | None = None,
+    epsilon: float,
 ) -> Tensor:
-    """h + the gated read-out, from `system` (B, rate, layer norm's epsilon or 0) or `scanned` (x, D term).
+    """A whole pre-norm layer. `weights` pool the windows; layer norm's `epsilon` is 0 for none.
 
-    `vectors` stacks the norm's scale and shift, D and the gate's bias; `masks` is (samples, 2, width).
+    `vectors` stacks the norm's scale and shift, D and the gate's bias; `gate` is its weight.
     """
-    b = rate = x = y = None
-    epsilon = 0.0
-    if system:
-        b, rate, epsilon = _whole(system[0].T).T, _whole(system[1]), system[2]
-    if scanned:
-        x, y = _whole(scanned[0]), scanned[1]
-    constants = (starts, _array(gaps), epsilon, _array(masks), torch.is_grad_enabled())
-    return _Block.apply(constants, h, vectors, _whole(c), w, b, rate, x, y)
+    gaps = _array(given.gaps)
+    pooling = gaps if weights is None else _array(weights), stride
+    constants = given.starts // stride, gaps, *pooling, epsilon, _array(system.masks), torch.is_grad_enabled()
+    b = _whole(system.b.T).T if len(system.b) % (2 * LANES) else system.b
+    return _Block.apply(
+        constants, given.features, vectors, _whole(system.c), gate, b, _whole(system.rate), None, None
+    )
+
+
+def read_out(residual: Packed, x: Tensor, direct: Tensor, system: System, gate: nn.Linear) -> Tensor:
+    """The residual plus the gated read-out of the states `x` and the D term."""
+    gaps, vectors = _array(residual.gaps), gate.bias.expand(4, -1)
+    constants = residual.starts, gaps, gaps, 1, 0.0, _array(system.masks), torch.is_grad_enabled()
+    tensors = residual.features, vectors, _whole(system.c), gate.weight, None, None, _whole(x), direct
+    return _Block.apply(constants, *tensors)

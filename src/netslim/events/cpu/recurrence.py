@@ -6,12 +6,24 @@ x += e x + v with e = exp(rate gap) - 1, because exp itself rounds to 1 when gap
 
 import numpy as np
 
-from netslim.events.cpu.simd import LANES, Array, add, complex_expm1, helper, kernel, load, splat, store
+from netslim.events.cpu.simd import (
+    LANES,
+    Array,
+    add,
+    complex_expm1,
+    helper,
+    kernel,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 
 # Clocks are discrete, so few distinct gaps occur: each thread remembers e for this many of them.
 SLOTS = 512
 # The other rows of a thread's `memo`: the rate, the state or its adjoint, and the rate's gradient.
 RATE, STATE, GRADIENT = SLOTS, SLOTS + 1, SLOTS + 2
+AHEAD = 3  # how many events before its use a row is fetched, since tables outgrow the cache
 
 
 @helper
@@ -43,12 +55,15 @@ def advance(
     for window in range(len(gaps) // stride):
         for k in range(window * stride, (window + 1) * stride):
             gap, row = gaps[k], rows[k] if len(rows) else k
+            soon = rows[min(k + AHEAD, len(rows) - 1)] if len(rows) else k + AHEAD
             slot = _slot(gap)
             if keys[slot] != gap:
                 keys[slot] = gap
                 _remember(memo, slot, gap)
             for re in range(0, states, LANES):
                 im = re + states
+                prefetch(values, soon, re)
+                prefetch(values, soon, im)
                 er, ei = load(memo, slot, re), load(memo, slot, im)
                 vr, vi = load(values, row, re), load(values, row, im)
                 if hold:
@@ -90,10 +105,15 @@ def retreat(
             if keys[slot] != gap:
                 keys[slot] = gap
                 _remember(memo, slot, gap)
+            soon = rows[max(k - AHEAD, 0)] if len(rows) else k - AHEAD
             written = k == window * stride
             since = np.float32(0) if written else elapsed
             for re in range(0, states, LANES):
                 im = re + states
+                prefetch(values, soon, re)
+                prefetch(values, soon, im)
+                prefetch(d_values, soon, re)
+                prefetch(d_values, soon, im)
                 gr, gi = load(memo, STATE, re), load(memo, STATE, im)
                 wr, wi = load(memo, GRADIENT, re), load(memo, GRADIENT, im)
                 if written:

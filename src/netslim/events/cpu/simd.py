@@ -116,6 +116,19 @@ def store(_: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """Start to bring a cache line in. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
+        arguments = [pointer, *map(ir.IntType(32), (0, 2, 1))]  # for reading, into the second level, data
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
+
+    return types.void(array, types.intp, types.intp), emit
+
+
+@intrinsic
 def splat(_: Any, number: Any) -> Any:
     return _vector(number), lambda context, builder, _, values: _widen(context, builder, values[0], number)
 
