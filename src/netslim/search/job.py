@@ -66,10 +66,10 @@ def read(
     model: nn.Module, data: Any, validation: Any, transform: Callable[[Any], Any] | None, options: Options
 ) -> Data:
     """The checked data. `model`, a private copy, takes on its class names and pixel scale."""
-    source = as_source(data, transform=transform, model=model, learning=True)
+    source = as_source(data, transform=transform, model=model)
+    check(model, source, options.output)
     if source.preprocessing:
         model.preprocessing = source.preprocessing  # type: ignore[assignment]
-    check(model, source, options.output)
     shared = validation is None or isinstance(validation, Real)
     if shared:
         share = min(0.3, _MOST_HELD_OUT / len(source)) if validation is None else float(validation)
