@@ -75,6 +75,7 @@ def load(
         tokenizer=tokenizer,
         max_length=max_length,
     )
+    loaded: Any
     if _is_exported(model):
         if weights or arguments:
             raise NetslimError(f"{model} is an exported file, which holds its weights. Leave out the rest.")

@@ -62,7 +62,7 @@ def test_each_helps_example_parses(name):
         ("--mean 0.1 0.2 0.3 --std 0.4,0.5,0.6", {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}),
         ("--size 24x32 --max_drop=2", {"size": [24, 32], "max_drop": 2.0}),
         ("--ignore a,b --ignore c", {"ignore": ["a", "b", "c"]}),
-        ("--validation 0.1 --max-bytes 20KiB", {"validation": 0.1, "max_bytes": 20480}),
+        ("--validation 0.1", {"validation": 0.1}),
         (
             "--validation 2024 --output 1 --no-progress",
             {"validation": "2024", "output": 1, "progress": False},

@@ -194,7 +194,7 @@ def poisoned(value):
         ((CLEAN, LABELS + 1), "Sample 3 .* label 4.* count from 1"),
         ((CLEAN, LABELS - 1), "label -1"),
         ((CLEAN[:, :2], LABELS), "refuses .* 2 x 10 x 8"),
-        (None, "Cannot use a NoneType"),
+        (None, "Cannot use this NoneType"),
         (["a sentence", "another"], "no tokenizer"),
     ],
 )

@@ -148,3 +148,23 @@ def test_faults_after_the_first_samples_are_found():
         as_source(Rows(lambda x, y: 1 / 0))
     with pytest.raises(NetslimError, match="no samples"):
         as_source(Flow(list))
+
+
+def test_a_sampler_that_balances_classes_keeps_drawing():
+    sampler = data.WeightedRandomSampler((LABELS == 2).float(), 20)
+    source = as_source(data.DataLoader(Rows(), batch_size=4, sampler=sampler))
+    first, second = joined(source.batches(8)), joined(source.batches(8))
+    assert first[1].tolist() == [2] * 20 and not torch.equal(first[0], second[0])
+
+
+def test_masks_keep_their_classes_and_boxes_are_no_labels():
+    mask = Image.new("P", (4, 4), 7)
+    assert as_source([(torch.ones(3, 4, 4), mask)] * 3).head(2).labels.tolist() == [[[7] * 4] * 4] * 2
+    assert not as_source([(torch.ones(3, 4, 4), {"boxes": torch.ones(n, 4)}) for n in range(3)]).labelled
+    assert as_source([(torch.ones(3, 4, 4), torch.rand(3))] * 5).head(9).labels.shape == (5, 3)
+
+
+def test_a_wrapped_model_keeps_its_preprocessing():
+    model = nn.Conv2d(1, 2, 1)
+    model.preprocessing = {"mean": [1.0]}
+    assert as_source(np.zeros((2, 4, 4), "u1"), model=nn.DataParallel(model)).example().mean() == -1

@@ -58,8 +58,7 @@ def _trained(verb: Callable[..., Any], model: Any, options: Options, *others: An
     history = verb(model, *others, **options)
     if not is_writer():
         return None
-    example = None if "size" in getattr(model, "preprocessing", {}) else options["data"]
-    models.save(model, models.example_for(model, example, transform=options.get("transform")), path)
+    models.save(model, models.example_for(model, options["data"], transform=options.get("transform")), path)
     if plot:
         history.plot(plot)
     return Written(history, path)
@@ -105,7 +104,8 @@ def _export(options: Options) -> Record:
 
 
 def _evaluate(options: Options) -> Record:
-    return api.evaluate(_model(options), **{"progress": True} | options)
+    options.setdefault("progress", True)
+    return api.evaluate(_model(options), **options)
 
 
 def _benchmark(options: Options) -> Record:

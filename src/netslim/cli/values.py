@@ -63,13 +63,6 @@ def amount(word: str) -> float | dict[str, float]:
     return {name: float(share) for name, share in (pair.split("=") for pair in names(word))}
 
 
-def size_in_bytes(word: str) -> int:
-    found = re.fullmatch(r"([\d.]+) ?(?:([kmg])(i?))?b?", word.lower())
-    if not found:
-        raise ValueError(word)
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " "))
-
-
 def boolean(word: str) -> bool:
     if not isinstance(value := literal(word), bool):
         raise argparse.ArgumentTypeError(f"write true or false, not {word!r}")

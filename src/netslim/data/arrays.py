@@ -58,7 +58,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
             return torch.from_numpy(array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise NetslimError(
-            f"Cannot read {name} as an array of numbers: {brief(error)}. "
+            f"Cannot read {name} as an array of numbers: {brief(error).split('. ')[0]}. "
             "Give samples of one shape, or a DataLoader whose collate_fn pads them."
         ) from error
 

@@ -86,8 +86,10 @@ class Collate:
             inputs = as_tensors(tuple(inputs) if isinstance(inputs, list) else inputs, self.name)
             return Batch(inputs, None if labels is None else as_tensor(labels, self.name))
         inputs, labels = zip(*map(self.separate, samples), strict=True)
-        if labels[0] is None:
+        if labels[0] is None or isinstance(labels[0], Mapping):  # a detector's boxes are no tensor
             return Batch(self.inputs(inputs), None)
+        if isinstance(labels[0], Image.Image):  # a mask, whose pixels are classes and not colours
+            labels = tuple(map(np.asarray, labels))
         named = isinstance(labels[0], str)
         return Batch(
             self.inputs(inputs), encode(labels, self.classes or []) if named else self._stack(labels)

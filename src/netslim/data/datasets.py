@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from netslim.calls import map_tensors, tensors
+from netslim.data.arrays import as_tensor
 from netslim.data.collate import Collate
 from netslim.data.source import Batch, Indices, Source, View, as_index, chunks
 from netslim.errors import NetslimError
@@ -131,6 +132,8 @@ def is_batch(item: Any, collate: Collate) -> bool:
     first = next(iter(inputs.values()), None) if isinstance(inputs, Mapping) else inputs
     shape, label_shape = (tuple(getattr(each, "shape", ())) for each in (first, labels))
     if labels is not None:
+        if len(shape) == 3 and label_shape == (3,) and as_tensor(labels, collate.name).is_floating_point():
+            return False  # one colour image, with three targets
         return 0 < len(label_shape) < len(shape) and label_shape[0] == shape[0]
     return len(shape) == (2 if isinstance(inputs, Mapping) and "input_ids" in inputs else 4)
 

@@ -49,7 +49,7 @@ def as_source(
     if isinstance(data, Source):
         return data
 
-    record = dict(getattr(model, "preprocessing", None) or {})
+    record = probe.record_of(model)
     channels = record.get("channels") or probe.image_channels(model)
     decoding = record | ({"channels": channels} if channels else {})
     collate = Collate(name, decoding, probe.argument_names(model), probe.arity(model), transform)
@@ -88,6 +88,8 @@ def _open(data: Any, collate: Collate) -> Source:
         return _from_parts(data, collate)
     if isinstance(data, torch_data.DataLoader):
         return _from_loader(data, collate)
+    if _is_array(data) and hasattr(data, "columns"):
+        return _from_frame(data, collate)
     if isinstance(data, Mapping) or _is_array(data) or _is_pair(data):
         return _from_parts(Raw(*collate.separate(data)), collate)
     if isinstance(data, Iterator):
@@ -95,7 +97,7 @@ def _open(data: Any, collate: Collate) -> Source:
     if isinstance(data, torch_data.IterableDataset) or not hasattr(data, "__getitem__"):
         if not isinstance(data, Iterable):
             raise NetslimError(
-                f"Cannot use a {type(data).__name__} as data. Pass (inputs, labels), inputs alone, "
+                f"Cannot use this {type(data).__name__} as data. Pass (inputs, labels), inputs alone, "
                 "a Dataset, a DataLoader, a path or a data set's name."
             )
         return _from_stream(data, collate, {})
@@ -120,6 +122,13 @@ def _refuse_empty(empty: bool, name: str) -> None:
         raise NetslimError(f"There are no samples in {name}. Give at least one.")
 
 
+def _from_frame(frame: Any, collate: Collate) -> Source:
+    """A pandas table: a column of labels, and either text or one vector of numbers a row."""
+    columns, labels = collate.separate(dict(frame.items()))
+    textual = any(map(_is_listed, columns.values()))
+    return _from_parts(Raw(columns if textual else frame[list(columns)], labels), collate)
+
+
 def _from_parts(raw: Raw, collate: Collate) -> Source:
     inputs, labels, classes, by_name = raw.inputs, None, raw.classes, False
     if raw.labels is not None:
@@ -128,7 +137,7 @@ def _from_parts(raw: Raw, collate: Collate) -> Source:
         inputs = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
     source: Source
     if _is_listed(inputs):
-        source = Listed(list(inputs) if _is_array(inputs) else inputs, labels, collate)
+        source = Listed(inputs if isinstance(inputs, list) else list(inputs), labels, collate)
         _settle_channels(source.items, collate)
         source.repeatable = not collate.transform or repeats(lambda: source.head(4))
     else:
@@ -143,13 +152,12 @@ def _from_parts(raw: Raw, collate: Collate) -> Source:
 
 def _is_listed(inputs: Any) -> bool:
     """Whether these must be converted one by one: text, images, or rows of unequal length."""
-    if not (isinstance(inputs, list) or _is_array(inputs)) or isinstance(inputs, Tensor) or not len(inputs):
+    if isinstance(inputs, Tensor | Mapping | tuple) or getattr(inputs, "ndim", 1) != 1:
         return False
-    if not isinstance(inputs, list):
-        return np.ndim(inputs) == 1 and isinstance(next(iter(inputs)), str)
-    if isinstance(inputs[0], str | os.PathLike | Image.Image | Mapping | tuple):
+    first = next(iter(inputs), None) if isinstance(inputs, Iterable) else None
+    if isinstance(first, str | os.PathLike | Image.Image | Mapping | tuple):
         return True
-    return hasattr(inputs[0], "__len__") and len({np.shape(row) for row in inputs}) > 1
+    return hasattr(first, "__len__") and len({np.shape(row) for row in inputs}) > 1
 
 
 def _settle_channels(first: Iterable[Any], collate: Collate) -> None:
@@ -174,15 +182,26 @@ def _from_loader(loader: Any, collate: Collate) -> Source:
     if isinstance(loader.dataset, torch_data.IterableDataset):
         source = _from_stream(loader.dataset, collate, workers)
     else:
-        source = _from_dataset(loader.dataset, collate, workers)
-        # The loop shuffles and shards for itself. Any other sampler may be what keeps two splits apart.
-        whole = (torch_data.SequentialSampler, torch_data.RandomSampler, torch_data.DistributedSampler)
-        if loader.batch_size is None:
-            source = source.subset(sorted(place for batch in loader.batch_sampler for place in batch))
-        elif not isinstance(loader.sampler, whole):
-            source = source.subset(sorted(loader.sampler))
-        _refuse_empty(not len(source), collate.name)
+        source = _from_sampler(loader, collate, workers)
     return transformed(source, transform, dataclasses.replace(collate, custom=None)) if transform else source
+
+
+def _from_sampler(loader: Any, collate: Collate, workers: Mapping[str, Any]) -> Source:
+    # The loop shuffles and shards for itself. Any other sampler may be what keeps two splits apart.
+    whole = (torch_data.SequentialSampler, torch_data.RandomSampler, torch_data.DistributedSampler)
+    if loader.batch_size and isinstance(loader.sampler, whole):
+        return _from_dataset(loader.dataset, collate, workers)
+    places, again = (sorted(map(int, itertools.chain(*loader.batch_sampler))) for _ in range(2))
+    if loader.batch_size and loader.drop_last:
+        places, again = (sorted(map(int, loader.sampler)) for _ in range(2))
+    _refuse_empty(not places, collate.name)
+    if places == again:
+        return _from_dataset(loader.dataset, collate, workers).subset(places)
+    # It draws anew at each pass, as when it balances classes, so only a stream is faithful to it.
+    batches = torch_data.DataLoader(
+        loader.dataset, batch_sampler=loader.batch_sampler, collate_fn=_unchanged, **workers
+    )
+    return _from_samples(lambda: itertools.chain.from_iterable(batches), loader.dataset, collate)
 
 
 def _from_dataset(dataset: Any, collate: Collate, workers: Mapping[str, Any]) -> Source:
@@ -203,8 +222,8 @@ def _from_dataset(dataset: Any, collate: Collate, workers: Mapping[str, Any]) ->
         and len(targets) == len(dataset)
         and not source.by_name
     ):
-        plain = getattr(dataset, "target_transform", None) is None and first.labels is not None
-        if plain and np.array_equal(targets[:16], first.labels):
+        plain = getattr(dataset, "target_transform", None) is None
+        if plain and first.labels is not None and np.array_equal(targets[:16], first.labels):
             source.labels = torch.as_tensor(targets)
     # A data set that converts one array of its own, sample by sample, need not do so at every epoch.
     held = isinstance(getattr(dataset, "data", None), Tensor | np.ndarray) and not collate.custom
@@ -221,11 +240,14 @@ def _from_stream(iterable: Any, collate: Collate, workers: Mapping[str, Any]) ->
         iterable = torch_data.DataLoader(iterable, batch_size=None, collate_fn=_unchanged, **workers)
     first = next(iter(iterable), None)
     _refuse_empty(first is None, collate.name)
-    batched = not collate.custom and is_batch(first, collate)
-    source = Stream(
-        lambda: itertools.chain.from_iterable(map(unbatch, iterable)) if batched else iterable, collate
-    )
-    _describe(source, iterable, source.samples)
+    if not collate.custom and is_batch(first, collate):
+        return _from_samples(lambda: itertools.chain.from_iterable(map(unbatch, iterable)), iterable, collate)
+    return _from_samples(lambda: iterable, iterable, collate)
+
+
+def _from_samples(samples: Callable[[], Iterable[Any]], dataset: Any, collate: Collate) -> Source:
+    source = Stream(samples, collate)
+    _describe(source, dataset, samples)
     source.reshuffles = not same(source.head(16), source.head(16))
     return source
 

@@ -150,15 +150,19 @@ def _tensor_options(
     pictured = pixels.may_be_images(inputs, record)
     stored = pixels.layout_of(inputs, record)
     layouts = [record["layout"]] if "layout" in record else pixels.LAYOUTS
-    if pictured and (peak := _peak(inputs, record, floats_ready)):
-        shape = pixels.to_planes(inputs, stored, record).shape
+    shape = pixels.to_planes(inputs, stored, record).shape if pictured else None
+    if shape and (peak := _peak(inputs, record, floats_ready)):
+        found = {"channels": shape[1], "size": list(shape[2:])}
+        sized = found | record if "resize" in record else record | found
         for layout in layouts:
-            described = {"channels": shape[1], "size": list(shape[2:])} | UNIT | record | {"layout": layout}
+            described = sized | UNIT | sized | {"layout": layout}
             yield pixels.Normalise(described, stored, peak, resize="resize" in record), described
         return
 
     if not pictured or not _within(inputs, record):  # the record's scale is not how these were made
         record = {key: value for key, value in record.items() if key not in UNIT}
+    if shape and "size" in record:
+        record = record | {"size": list(shape[2:])}
     if not inputs.is_floating_point() and not isinstance(model, nn.Module):
         yield cast, record
     yield lambda batch: batch.to(precision), record

@@ -37,10 +37,20 @@ def run(model: Any, inputs: Inputs) -> Any:
         return call(model, move_to(model, map_tensors(torch.clone, inputs)))
 
 
-def _parameters(model: Any) -> list[inspect.Parameter]:
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
+def _unwrapped(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return _unwrapped(model.module) if parallel else model
+
+
+def record_of(model: Any) -> dict[str, Any]:
+    """A copy of the model's `preprocessing`. The name may also be a layer's, which is no record."""
+    found = (getattr(each, "preprocessing", None) for each in (model, _unwrapped(model)))
+    return next((dict(record) for record in found if isinstance(record, dict)), {})
+
+
+def _parameters(model: Any) -> list[inspect.Parameter]:
+    model = _unwrapped(model)
     try:
         found = inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters
     except (TypeError, ValueError):

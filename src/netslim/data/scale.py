@@ -50,9 +50,9 @@ def expected_scale(model: Any, source: Source, current: Preprocessing, use_answe
         return best or current
     mean, std = (",".join(map(str, best[key])) for key in ("mean", "std"))
     raise NetslimError(
-        f"{source.name} holds raw pixels, and the model does not expect them in [0, {white:g}]. Give the scale "
-        f"that it was trained with, as options or to netslim.load: --mean {mean} --std {std} fits best here. "
-        f"To keep [0, {white:g}], give --divisor {current['divisor']}."
+        f"{source.name} holds raw pixels, and the model does not expect them in [0, {white:g}]. Give the "
+        f"scale that it was trained with, as options or to netslim.load: --mean {mean} --std {std} fits best "
+        f"here. To keep [0, {white:g}], give --divisor {current['divisor']}."
     )
 
 

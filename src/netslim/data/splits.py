@@ -31,7 +31,7 @@ def within(name: str) -> tuple[str, str]:
 def choose(parts: Mapping[str, Part], split: str, name: str) -> tuple[str, Part]:
     """The part asked for, with its name. The two held-out parts stand in for each other."""
     wanted = named(split)
-    for key in (wanted, _STAND_INS.get(wanted), *(parts if wanted and len(parts) == 1 else ())):
+    for key in (wanted, _STAND_INS.get(wanted, ""), *(parts if wanted and len(parts) == 1 else ())):
         if key in parts:
             return key, parts[key]
     raise NetslimError(f"{name} has no split {split!r}. Choose from {', '.join(sorted(parts))}.")

@@ -51,9 +51,8 @@ def read_table(path: Path, split: str = "") -> Raw:
                 raise NetslimError(
                     f"{path}, line {row.line}: {name!r} is missing. Fill it in or remove the row."
                 )
-    items: list[Any] = (
-        columns[inputs[0]] if len(inputs) == 1 else list(zip(*map(columns.get, inputs), strict=True))
-    )  # type: ignore[arg-type]
+    parts = [columns[name] for name in inputs]
+    items: list[Any] = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
     labels = _labels(columns[label[0]], rows, path) if label else None
     return Raw(_locate(items, rows, path) if files else items, labels)
 

@@ -57,7 +57,7 @@ def check(model: Any, source: Source, output: Output = None, scan_seconds: float
 
 def _refusal(model: Any, source: Source, inputs: Any, error: Exception) -> str:
     shapes = map_tensors(lambda tensor: " x ".join(map(str, tensor.shape[1:])) or "1", inputs)
-    record = getattr(model, "preprocessing", None) or {}
+    record = probe.record_of(model)
     remedy = "Check that the data suits the model, or give --size or a transform."
     if "size" in record and "channels" in record and "transform" not in source.preprocessing:
         height, width = record["size"]
@@ -72,7 +72,7 @@ def _check_names(model: Any, source: Source, classes: int) -> None:
             f"{source.name} has {len(names)} classes ({some(names)}), but the model has {classes} outputs. "
             "Build it with that many, or remove the stray classes."
         )
-    known = (getattr(model, "preprocessing", None) or {}).get("classes")
+    known = probe.record_of(model).get("classes")
     if source.by_name and len(names) < classes and known != names:
         raise NetslimError(
             f"{source.name} has {len(names)} classes ({some(names)}), and the model has {classes} outputs "

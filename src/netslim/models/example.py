@@ -24,7 +24,7 @@ def example_for(
 
     With neither, the values are random, in the shape that the model's preprocessing or its file records.
     """
-    record = getattr(model, "preprocessing", None) or {}
+    record = probe.record_of(model)
     if batch_size is not None and batch_size < 1:
         raise NetslimError(f"batch_size={batch_size} holds no samples. Give 1 or more.")
     if given is None or (isinstance(given, tuple) and all(isinstance(size, int) for size in given)):
