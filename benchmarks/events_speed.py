@@ -160,9 +160,8 @@ def bandwidth(options: argparse.Namespace) -> None:
             for name, passes in zip(jobs, (2, 2, 3), strict=True)
         }
         for name, each in rates.items():
-            print(
-                f"{count:,} x 128 states, {name}: {shown(each / 1e3, ' TB/s')}, {np.median(each / rates['copy']):.0%} of a copy"
-            )
+            share = np.median(each / rates["copy"])
+            print(f"{count:,} x 128 states, {name}: {shown(each / 1e3, ' TB/s')}, {share:.0%} of a copy")
 
 
 PARTS = {

@@ -24,7 +24,10 @@ def loop(values, rate, gaps, starts, rows, stride, hold):
 def problem(states, stride, table, windows):
     starts = np.cumsum([0, *windows]) * stride
     count = int(starts[-1])
-    rate = torch.cat([-torch.rand(states) * 0.2, torch.randn(states) * 2])
+    # As in a model: eigenvalues near -1/2 + 20i, with steps that give memories of 10 to 10,000 events.
+    rate = torch.cat([-0.3 - torch.rand(states), torch.randn(states) * 20]) * torch.logspace(
+        -1, -4, states
+    ).repeat(2)
     gaps = torch.rand(count).square() * 3 * (torch.rand(count) < 0.7)
     gaps[count // 2] = 40
     values = torch.randn(table or count, 2 * states)

@@ -3,7 +3,7 @@
 from netslim.data.events import read_events as read
 from netslim.events.model import EventSSM, load
 from netslim.events.plots import plot_eigenvalues, plot_raster, plot_time_scales
-from netslim.events.presets import PRESETS, Preset, parse_settings, preset
+from netslim.events.presets import PRESETS, Preset, preset
 from netslim.events.pruning import prune
 from netslim.events.store import is_saved
 from netslim.events.stream import Stream
@@ -15,7 +15,6 @@ __all__ = [
     "Stream",
     "is_saved",
     "load",
-    "parse_settings",
     "plot_eigenvalues",
     "plot_raster",
     "plot_time_scales",

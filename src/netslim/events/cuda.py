@@ -20,7 +20,7 @@ CHUNK = 64
 
 
 @triton.jit
-def _decay(rate_r: Any, rate_i: Any, gap: Any) -> Any:
+def _decay(rate_r: tl.tensor, rate_i: tl.tensor, gap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """exp(rate gap) - 1, by series that do not cancel for small gaps and are cheaper than sin and cos."""
     x, turns = rate_r * gap, rate_i * gap * 0.15915494309189535
     series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
@@ -34,13 +34,23 @@ def _decay(rate_r: Any, rate_i: Any, gap: Any) -> Any:
 
 
 @triton.jit
-def _read(table: Any, row: Any, columns: Any, STATES: tl.constexpr, mask: Any) -> Any:
+def _read(
+    table: tl.tensor, row: tl.tensor, columns: tl.tensor, STATES: tl.constexpr, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     first = table + row.to(tl.int64) * (2 * STATES) + columns
     return tl.load(first, mask, 0.0), tl.load(first + STATES, mask, 0.0)
 
 
 @triton.jit
-def _write(table: Any, row: Any, columns: Any, STATES: tl.constexpr, mask: Any, real: Any, imag: Any) -> None:
+def _write(
+    table: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    STATES: tl.constexpr,
+    mask: tl.tensor,
+    real: tl.tensor,
+    imag: tl.tensor,
+) -> None:
     first = table + row.to(tl.int64) * (2 * STATES) + columns
     tl.store(first, real, mask)
     tl.store(first + STATES, imag, mask)
@@ -48,14 +58,14 @@ def _write(table: Any, row: Any, columns: Any, STATES: tl.constexpr, mask: Any, 
 
 @triton.jit(do_not_specialize=["count"])
 def _forward(
-    values: Any,
-    rate: Any,
-    gaps: Any,
-    rows: Any,
-    carries: Any,
-    out: Any,
-    spans: Any,
-    count: Any,
+    values: tl.tensor,
+    rate: tl.tensor,
+    gaps: tl.tensor,
+    rows: tl.tensor,
+    carries: tl.tensor,
+    out: tl.tensor,
+    spans: tl.tensor,
+    count: tl.tensor,
     STRIDE: tl.constexpr,
     HOLD: tl.constexpr,
     STATES: tl.constexpr,
@@ -94,17 +104,17 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    values: Any,
-    rate: Any,
-    gaps: Any,
-    rows: Any,
-    carries: Any,
-    out: Any,
-    d_out: Any,
-    d_values: Any,
-    sums: Any,
-    spans: Any,
-    count: Any,
+    values: tl.tensor,
+    rate: tl.tensor,
+    gaps: tl.tensor,
+    rows: tl.tensor,
+    carries: tl.tensor,
+    out: tl.tensor,
+    d_out: tl.tensor,
+    d_values: tl.tensor,
+    sums: tl.tensor,
+    spans: tl.tensor,
+    count: tl.tensor,
     STRIDE: tl.constexpr,
     HOLD: tl.constexpr,
     STATES: tl.constexpr,
@@ -228,6 +238,6 @@ def scan(
     values: Tensor, rate: Tensor, gaps: Tensor, starts: Starts, rows: Tensor | None, stride: int, hold: bool
 ) -> Tensor:
     firsts = torch.from_numpy(starts[:-1]).to(gaps.device, non_blocking=True)
-    marked = gaps.abs().index_copy_(0, firsts, -gaps[firsts].abs())  # the sign bit, so a gap of 0 works too
+    marked = gaps.copysign(torch.ones_like(gaps).index_fill_(0, firsts, -1))  # so a gap of 0 works too
     rows = None if rows is None else rows.contiguous()
     return _Scan.apply(values.contiguous(), rate.contiguous(), marked, rows, stride, hold)

@@ -82,7 +82,7 @@ class Layer(nn.Module):
             setattr(self, name, nn.Parameter(old.detach().index_select(axis, index), old.requires_grad))
 
     def forward(self, given: Packed, system: System, solve: Callable[..., Tensor] = scan) -> Packed:
-        """`system` is this layer's, from `systems`. `solve` stands in for `scan`, to carry or observe states."""
+        """`system` comes from `systems`. `solve` stands in for `scan`, to carry or observe the states."""
         preset, h, stride = self.preset, given.features, self.stride
         gaps = given.gaps if stride == 1 else given.gaps.view(-1, stride).sum(1)
         starts, weights = given.starts // stride, self._weights(given.gaps)

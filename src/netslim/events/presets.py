@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -195,17 +195,6 @@ def preset(base: Preset | PathLike = "shd", /, **changes: Any) -> Preset:
     except (OSError, NetslimError) as error:
         raise NetslimError(f"{name}: {error}") from error
     return start.replace(**changes)
-
-
-def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
-    """`key=value` words from a command line. Values are spelt as in YAML."""
-    settings = {}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise NetslimError(f"{pair!r} is not a setting. Write key=value, such as dropout=0.1.")
-        settings[key.replace("-", "_")] = _number(_yaml(value))
-    return settings
 
 
 def _named(name: str) -> Preset:
