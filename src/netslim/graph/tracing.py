@@ -1,6 +1,7 @@
 """Running `torch.export` with as many free sizes as the model allows."""
 
 import contextlib
+import inspect
 import io
 import logging
 import sysconfig
@@ -102,6 +103,7 @@ def _export(model: nn.Module, example: Inputs, level: Dynamic) -> ExportedProgra
             quiet(),
             seeded(),
             torch.no_grad(),
+            _symbolic_len(model),
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]  # so that `n == 1` is seen
             _patches.register_lstm_while_loop_decomposition(),  # the defaults unroll time, which fixes it
             _patches.register_gru_while_loop_decomposition(),
@@ -119,6 +121,24 @@ def _export(model: nn.Module, example: Inputs, level: Dynamic) -> ExportedProgra
         # Operators ask whether a size is one only to choose strides; kept, that would refuse batch size 1.
         program._guards_code = [guard for guard in program._guards_code if "!=" not in guard]
     return program
+
+
+@contextlib.contextmanager
+def _symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Python's `len` must return an int, so `x.view(len(x), -1)` would fix the batch size. Shadow it."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
+
+    own = (type(layer).forward for layer in model.modules() if not type(layer).__module__.startswith("torch."))
+    scopes = {id(scope): scope for f in own if "len" not in (scope := getattr(inspect.unwrap(f), "__globals__", {}))}
+    try:
+        for scope in scopes.values():
+            scope["len"] = length
+        yield
+    finally:
+        for scope in scopes.values():
+            del scope["len"]
 
 
 def _refuse_long_formulas(layer: nn.Module, inputs: Any, outputs: Any) -> None:

@@ -100,10 +100,8 @@ class Reshape(Rule):
             set_argument(new, key, [widths.get(first + i, size) for i, size in enumerate(arguments[key])])
         elif name == "squeeze" and 1 in widths.values():  # a last survivor must not be squeezed away
             dims = np.atleast_1d(arguments.get("dim", range(len(before)))).tolist()
-            new.target, new.args = (
-                torch.ops.aten.squeeze.dims,
-                (new.args[0], [d for d in dims if before[d] == 1]),
-            )
+            dims = [axis for axis in dims if before[axis] == 1 or spec(self.source).free(axis)]
+            new.target, new.args = torch.ops.aten.squeeze.dims, (new.args[0], dims)
 
 
 def _grid(keep: Keep, axes: range, sizes: Sequence[int]) -> Any:
