@@ -8,11 +8,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import nn
 
-from netslim import graph, models, pruning, runtimes, training
-from netslim.calls import Inputs
+from netslim import events, graph, models, pruning, runtimes, training
+from netslim.calls import Inputs, seeded
 from netslim.errors import NetslimError
+from netslim.events.model import from_name, names_one
 from netslim.files import PathLike
 from netslim.models import keras
+from netslim.models.weights import load_weights
 from netslim.report import summary as summaries
 from netslim.search import compress as search
 from netslim.search import sweep as sweeps
@@ -55,7 +57,8 @@ def load(
 
     Args:
         model: a built-in name, `file.py:Class`, `package.module:function`, `timm:NAME`, `hf:NAME`, a hub
-            folder, a .pt2, .keras or .h5 file, an exported file, or a live model, which is copied.
+            folder, a .pt2, .keras or .h5 file, an exported file, `event-ssm:PRESET`, a saved Event-SSM, or a
+            live model, which is copied.
         weights: a state dict or safetensors file to fill it from.
         size, mean, std, divisor: raw pixels are resized, and become `(pixel / divisor - mean) / std`.
         class_names: the classes in the order of the outputs, or a file that lists them.
@@ -80,6 +83,11 @@ def load(
         if weights or arguments:
             raise NetslimError(f"{model} is an exported file, which holds its weights. Leave out the rest.")
         loaded = runtimes.open_file(Path(model).expanduser(), threads)
+    elif names_one(model):
+        with seeded(seed):
+            loaded = from_name(model, arguments)
+        if weights is not None:
+            load_weights(loaded, weights)
     else:
         loaded = models.load_model(model, weights, arguments, seed)
     if given:
@@ -106,6 +114,12 @@ def _module(model: Any, verb: str) -> nn.Module:
     return model
 
 
+def _capturable(model: Any, verb: str) -> nn.Module:
+    if isinstance(model := _module(model, verb), events.EventSSM):
+        raise NetslimError(model.not_capturable)
+    return model
+
+
 def _trainable(model: Any, verb: str) -> nn.Module:
     if isinstance(model, str | os.PathLike) or keras.is_keras(model):
         raise NetslimError(f"{verb} changes a model in place. Pass the result of netslim.load, and keep it.")
@@ -124,14 +138,20 @@ def _taking(
     return public
 
 
-compress = _taking(_module, search.compress)
+compress = _taking(_capturable, search.compress)
 evaluate = _taking(lambda model, _: _opened(model), training.evaluate)
-export = _taking(_module, runtimes.export)
-prune = _taking(_module, pruning.prune)
-simplify = _taking(_module, graph.simplify)
+export = _taking(_capturable, runtimes.export)
+simplify = _taking(_capturable, graph.simplify)
 summary = _taking(_module, summaries.summary)
-sweep = _taking(_module, sweeps.sweep)
+sweep = _taking(_capturable, sweeps.sweep)
 train = _taking(_trainable, training.train)
+
+
+@functools.wraps(pruning.prune)
+def prune(model: Any, *args: Any, **kwargs: Any) -> Any:
+    model = _module(model, "prune")
+    verb: Callable[..., Any] = events.prune if isinstance(model, events.EventSSM) else pruning.prune
+    return verb(model, *args, **kwargs)
 
 
 @functools.wraps(training.distill)

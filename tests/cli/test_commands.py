@@ -95,6 +95,12 @@ def test_a_student_is_fed_as_its_teacher_was():
     assert netslim.load(result["path"]).preprocessing["mean"] == [0.5]
 
 
+def test_compress_keeps_the_preprocessing_with_the_file():
+    result = run("compress a.pt2 --data set.npz --max-drop 20 --minutes 0.08 --out small --no-progress")
+    assert result["preprocessing"]["classes"][1] == "Trouser"
+    assert run(f"evaluate {result['path']} --data set.npz")["top1"] > 30
+
+
 def test_sweep():
     result = run(
         "sweep a.pt2 --data set.npz --amounts 0.2,0.9 --patterns weights --criterion l1 --plot s.svg"

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchvision import transforms
 
-from netslim import NetslimError
+from netslim import NetslimError, export, load
 from netslim.data import as_source, check
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 10, 8, 3), dtype=np.uint8)
@@ -133,6 +133,12 @@ def test_several_inputs():
     inputs, found = everything({"left": left, "right": right, "idx": labels, "labels": labels}, Two())
     assert list(inputs) == ["left", "right"] and torch.equal(found, labels)
     assert torch.equal(everything({"image": CLEAN, "label": LABELS}, network()).inputs, CLEAN)
+
+
+def test_an_exported_file_gets_only_the_inputs_that_it_has(tmp_path):
+    left, right = torch.randn(6, 3), torch.randn(6, 3)
+    runner = load(export(Two(), {"left": left, "right": right}, tmp_path / "m.onnx", progress=False))
+    assert list(everything({"left": left, "right": right, "spare": left}, runner).inputs) == ["left", "right"]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from netslim.cli.records import Change, Exported, Facts, Written
 from netslim.cli.values import Code
 from netslim.data import as_source
 from netslim.display import Record
+from netslim.events import EventSSM, store
+from netslim.events.model import NAME
 from netslim.graph.cost import count_parameters
 from netslim.runtimes.targets import record_path
 from netslim.training import is_writer
@@ -37,7 +39,20 @@ def _loader(options: Options) -> Callable[..., Any]:
     """Takes the options of `load` out of `options`."""
     inputs = {key: options.pop(key) for key in _INPUT_KEYS if key in options}
     own = {"weights": options.pop("weights", None), "arguments": dict(options.pop("arg", ()))}
-    return lambda name, **other: api.load(name, **inputs, **own | other, seed=options.get("seed", 0))
+
+    def load(name: str, **other: Any) -> Any:
+        given: Options = own | other
+        if name.partition(":")[0] == NAME and "data" in options:  # a new Event-SSM is sized by its data
+            given["arguments"] = {"data": options["data"], **given["arguments"]}
+        return api.load(name, **inputs, **given, seed=options.get("seed", 0))
+
+    return load
+
+
+def _destination(model: Any, out: str | None, stem: str) -> Path:
+    if isinstance(model, EventSSM):
+        return store.check_name(models.destination(out, stem + store.SUFFIX))
+    return models.destination(out, f"{stem}.pt2")
 
 
 def _model(options: Options) -> Any:
@@ -54,11 +69,16 @@ def _compress(options: Options) -> Record:
 
 
 def _trained(verb: Callable[..., Any], model: Any, options: Options, *others: Any) -> Record | None:
-    path, plot = models.destination(options.pop("out", None), "trained.pt2"), _plot_file(options)
+    path, plot = _destination(model, options.pop("out", None), "trained"), _plot_file(options)
     history = verb(model, *others, **options)
     if not is_writer():
         return None
-    models.save(model, models.example_for(model, options["data"], transform=options.get("transform")), path)
+    if isinstance(model, EventSSM):
+        model.save(path)
+    else:
+        models.save(
+            model, models.example_for(model, options["data"], transform=options.get("transform")), path
+        )
     if plot:
         history.plot(plot)
     return Written(history, path)
@@ -76,12 +96,16 @@ def _distill(options: Options) -> Record | None:
 
 
 def _reshaped(model: Any, small: Any, example: Any, path: Path) -> Record:
-    models.save(small, example, path)
+    if isinstance(small, EventSSM):
+        small.save(path)
+    else:
+        models.save(small, example, path)
     return Written(Change(api.summary(model, example), api.summary(small, example)), path)
 
 
 def _prune(options: Options) -> Record:
-    model, path = _model(options), models.destination(options.pop("out", None), "pruned.pt2")
+    model = _model(options)
+    path = _destination(model, options.pop("out", None), "pruned")
     if "data" in options:
         options["data"] = as_source(options["data"], model=model, transform=options.pop("transform", None))
         model.preprocessing = options["data"].preprocessing
@@ -139,7 +163,9 @@ def _load(options: Options) -> Record:
     record = Facts(facts | {"preprocessing": getattr(model, "preprocessing", None) or {}})
     if "out" not in options:
         return record
-    path = models.destination(options["out"], "model.pt2")
+    path = _destination(model, options["out"], "model")
+    if isinstance(model, EventSSM):
+        return Written(record, model.save(path))
     return Written(
         record, api.export(model, models.example_for(model, options.get("example")), path, progress=False)
     )

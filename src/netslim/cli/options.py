@@ -23,7 +23,10 @@ class Command(NamedTuple):
 
 O = Option  # noqa: E741
 
-_FORMS = "a built-in name, file.py:Class, package.module:function, timm:NAME, hf:NAME, a hub folder or a file"
+_FORMS = (
+    "a built-in name, file.py:Class, package.module:function, timm:NAME, hf:NAME, a hub folder, a file, "
+    "or event-ssm:PRESET (a name or a .yaml file; change its settings with NAME=VALUE)"
+)
 MODEL = O("MODEL", _FORMS)
 BUILDING = [
     O("--weights FILE", "a state dict or safetensors file"),
@@ -148,7 +151,7 @@ EXPORT = [
     O("--dynamic WHICH", "the sizes that may vary: true for all, batch, or false", v.literal),
     O("--batch-size N", "the batch of a file with fixed shapes", int),
     O("--channels-last BOOL", "take images as (N, H, W, C); the default for .tflite", v.boolean),
-    O("--keep-float LAYER...", "layers to leave out of int8", v.names),
+    O("--keep-float LAYERS", "layers to leave out of int8, as a,b,c (auto)", v.layers_or_auto),
     O("--samples N", "how many to calibrate on (128)", int),
     O("--input-names NAME...", "the names of the file's inputs", v.names),
     O("--output-names NAME...", "and of its outputs", v.names),

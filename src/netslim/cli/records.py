@@ -40,7 +40,9 @@ class Exported(Record):
             for side in ("inputs", "outputs")
             for port in self.written.get(side, ())
         }
-        return Facts({"file": self.path, **ports, "preprocessing": self.written["preprocessing"]}).rows()
+        # The record's layout is the model's. The file's own shows in its ports.
+        rest = {key: value for key, value in self.written["preprocessing"].items() if key != "layout"}
+        return Facts({"file": self.path, **ports, **rest}).rows()
 
 
 @dataclasses.dataclass(repr=False)

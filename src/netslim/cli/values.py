@@ -49,12 +49,16 @@ def names(word: str) -> list[str]:
     return [name.strip() for name in word.split(",") if name.strip()]
 
 
+def layers_or_auto(word: str) -> list[str] | str:
+    return word if word == "auto" else names(word)
+
+
 def shape_or_data(word: str) -> tuple[int, ...] | str:
     return shape(word) if re.fullmatch(r"[\[(]?\d+([,x] ?\d+)+[\])]?", word) else word
 
 
 def share_or_data(word: str) -> float | str:
-    return float(word) if re.fullmatch(r"0?\.\d+", word) else word
+    return float(word) if re.fullmatch(r"-?\d*\.\d+", word) else word
 
 
 def amount(word: str) -> float | dict[str, float]:

@@ -59,7 +59,8 @@ def _parameters(model: Any) -> list[inspect.Parameter]:
 
 
 def argument_names(model: Any) -> list[str]:
-    return [parameter.name for parameter in _parameters(model)]
+    ports = () if isinstance(model, nn.Module) else getattr(model, "inputs", ())  # an exported file's
+    return [each.name for each in _parameters(model) or ports]
 
 
 def arity(model: Any) -> int:

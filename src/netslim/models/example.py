@@ -13,7 +13,7 @@ from netslim.errors import NetslimError
 from netslim.graph.sizes import spec
 from netslim.runtimes import Runner
 
-TOKENS = 32
+TOKENS, EVENTS = 32, 8192
 _SENTENCE = "A small network that answers quickly is often the more useful one. "
 
 
@@ -53,6 +53,11 @@ def _of_shape(model: Any, record: Preprocessing, shape: Sequence[int]) -> Inputs
 
 
 def _from_record(model: Any, record: Preprocessing) -> Inputs:
+    if "events" in record:
+        return {
+            "t": torch.randint(10**6, (EVENTS,)),
+            "channel": torch.randint(record["events"]["channels"], (EVENTS,)),
+        }
     if "tokenizer" in record:
         return _of_shape(model, record, (1, min(TOKENS, record.get("max_length", TOKENS))))
     if "size" in record:
