@@ -64,7 +64,7 @@ def test_a_folder_is_split_and_classes_are_chosen(tmp_path):
     chosen = read(tmp_path, classes=["two", 0])
     assert (chosen.classes, chosen.labels.tolist()) == (["two", "zero"], [1, 0, 1])
     assert chosen.take([1, 2]).labels.tolist() == [0, 1]
-    assert sorted(sum(map(samples, chosen.split(0.3)), [])) == sorted(samples(chosen))
+    assert sorted(each for part in chosen.split(0.3) for each in samples(part)) == sorted(samples(chosen))
     with pytest.raises(NetslimError, match="Cannot choose the classes"):
         read(tmp_path, classes=[0, 7])
 

@@ -1,7 +1,7 @@
 """Event data in any form as a source: choosing classes, fitting it to a model, and slicing it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def read_events(
     sizes = [*([] if channels is None else [channels]), *np.ravel([] if sensor is None else sensor).tolist()]
     if not all(isinstance(n, Integral) and 0 < int(n) < 2**31 for n in sizes) or np.size(sensor) > 3:
         raise NetslimError(f"channels={channels}, sensor={sensor}: give whole numbers above 0.")
-    return _read(data, labels, classes, split, _layout(channels, sensor) | {"time_unit": time_unit}, {})
+    return open_events(data, labels, classes, split, _layout(channels, sensor) | {"time_unit": time_unit}, {})
 
 
 def takes_events(model: Any) -> bool:
@@ -62,7 +62,7 @@ def for_model(data: Any, model: Any, split: str, transform: Any, learning: bool)
             "transform= does not apply to events. Give it to a Tonic data set, or use the preset."
         )
     wanted = model.preprocessing["events"]
-    source = _read(data, None, None, split, {}, _layout(wanted["channels"], wanted["sensor"]))
+    source = open_events(data, None, None, split, {}, _layout(wanted["channels"], wanted["sensor"]))
     found = source.preprocessing["events"]
     if found["channels"] > wanted["channels"] or wanted["sensor"] not in (None, found["sensor"]):
         ours, theirs = (
@@ -72,9 +72,11 @@ def for_model(data: Any, model: Any, split: str, transform: Any, learning: bool)
             f"{source.name} has {ours}, and the model {theirs}. Build it with EventSSM(preset, data=data)."
         )
     known, chosen = wanted.get("chosen"), found.get("chosen")
-    if known and not chosen and not (learning and isinstance(data, Source)):
-        return _choose(source, known)
-    if known and chosen != known and not learning:
+    # Data with no more classes than the model, and too few to hold the chosen ones, is numbered as it is.
+    if known and not chosen and source.labelled and class_count(source) > min(len(known), max(known)):
+        source = _choose(source, known)
+        found = source.preprocessing["events"]
+    if known and chosen not in (None, known) and not learning:
         raise NetslimError(
             f"The model learned the classes {known}, and {source.name} was read with {chosen}. Read it alike."
         )
@@ -95,7 +97,7 @@ def _layout(channels: int | None, sensor: Any) -> dict[str, Any]:
     return {"channels": size[0] if size else channels}
 
 
-def _read(
+def open_events(
     data: Any, labels: Any, classes: Any, split: str, given: dict[str, Any], usual: dict[str, Any]
 ) -> Source:
     """The layout is what is `given`, else what the data declares, else what is `usual` for the model."""
@@ -132,8 +134,9 @@ def _from_path(place: Any, split: str) -> Any:
 
 
 def _from_samples(data: Any, labels: Any) -> EventSource:
-    if isinstance(data, tuple) and len(data) == 2 and not fields_of(data[0]) and labels is None:
-        data, labels = (data, None) if isinstance(data[0], tuple) else data
+    if isinstance(data, tuple) and len(data) == 2 and labels is None and not _is_sample(data[1]):
+        data, labels = data
+    labels = [labels] if isinstance(labels, Integral | str) else labels
     if isinstance(data, Mapping) and "lengths" in data:
         data = [{"t": times, "channel": channels} for times, channels in unpack(data)]
     elif fields_of(data) and np.ndim(fields_of(data)["t"]) == 1:
@@ -166,6 +169,10 @@ def _from_samples(data: Any, labels: Any) -> EventSource:
     return source.describe(Layout(**_layout(700, getattr(owner, "sensor_size", None))), classes)
 
 
+def _is_sample(item: Any) -> bool:
+    return bool(fields_of(item[0] if isinstance(item, tuple) and item else item))
+
+
 def _columns(sample: Any) -> list[Tensor]:
     return [torch.from_numpy(np.frombuffer(c.tobytes(), np.uint8).copy()) for c in fields_of(sample).values()]
 
@@ -195,10 +202,11 @@ def class_count(source: Source) -> int:
     return int(labels.max()) + 1 if labels.dim() == 1 else labels.shape[1]
 
 
-def _choose(source: Source, classes: Sequence[int | str]) -> Source:
+def _choose(source: Source, classes: Iterable[Any]) -> Source:
+    classes = [each if isinstance(each, str) else int(each) for each in classes]
     labels, names = _all_labels(source), source.classes or []
     present = labels.unique().tolist()
-    chosen = [names.index(each) if each in names else each for each in classes]  # type: ignore[arg-type]
+    chosen = [names.index(each) if each in names else each for each in classes]
     unknown = [each for each in chosen if each not in present and each not in range(len(names))]
     if unknown or not set(chosen) & set(present) or len(set(chosen)) != len(chosen) or labels.dim() != 1:
         raise NetslimError(

@@ -5,7 +5,6 @@ from netslim.events.model import EventSSM, load
 from netslim.events.plots import plot_eigenvalues, plot_raster, plot_time_scales
 from netslim.events.presets import PRESETS, Preset, preset
 from netslim.events.pruning import prune
-from netslim.events.store import is_saved
 from netslim.events.stream import Stream
 
 __all__ = [
@@ -13,7 +12,6 @@ __all__ = [
     "EventSSM",
     "Preset",
     "Stream",
-    "is_saved",
     "load",
     "plot_eigenvalues",
     "plot_raster",

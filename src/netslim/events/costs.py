@@ -1,7 +1,14 @@
 """What each layer of an Event-SSM computes, for `summary` and for pruning to a share of the MACs."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from netslim.data import as_source
 from netslim.events.layer import Layer
 from netslim.events.model import EventSSM
+from netslim.events.packing import sequences
 
 
 def positions(model: EventSSM) -> list[float]:
@@ -18,6 +25,29 @@ def macs(model: EventSSM) -> list[tuple[float, float]]:
         _macs(layer, share, first=not index)
         for index, (layer, share) in enumerate(zip(model.layers, positions(model), strict=True))
     ]
+
+
+def rows(model: EventSSM, example: Any) -> Iterator[tuple[Any, ...]]:
+    """The fields of a `LayerSummary` for each part, on the example's first sample. States are the neurons."""
+    inputs: Any = as_source(example, model=model).example(1)
+    events = len(sequences(model.preset, **inputs)[0])
+
+    def counts(weights: Tensor, *others: Tensor) -> tuple[int, ...]:
+        size, alive = (sum(map(count, (weights, *others))) for count in (Tensor.numel, Tensor.count_nonzero))
+        return size, size - int(alive), len(weights), int((~weights.flatten(1).any(1)).sum())
+
+    def size(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    table, head = model.embedding, model.head
+    yield "embedding", "Embedding", (events, table.shape[1]), table.numel(), 0, *counts(table.T)
+    for index, (layer, share, cost) in enumerate(
+        zip(model.layers, positions(model), macs(model), strict=True)
+    ):
+        kind, shape = f"SSM, {len(layer.B)} states", (round(events * share), len(layer.C))
+        total = round(events * (cost[0] * len(layer.B) + cost[1]))
+        yield f"layers.{index}", kind, shape, size(layer), total, *counts(layer.B, layer.C, layer.gate.weight)
+    yield "head", "Linear", (len(head.weight),), size(head), head.weight.numel(), *counts(head.weight)
 
 
 def _macs(layer: Layer, written: float, first: bool) -> tuple[float, float]:

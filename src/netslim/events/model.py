@@ -1,5 +1,6 @@
 """Event-SSM (Schöne et al. 2024, arXiv:2404.18508): a classifier of raw event streams."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from torch.nn import functional
 
 from netslim.calls import seeded
 from netslim.data import Source
-from netslim.data.events import class_count, read_events, sliced
+from netslim.data.events import class_count, open_events, sliced
+from netslim.errors import NetslimError
 from netslim.events import initial, presets, recipe, store
 from netslim.events.layer import Layer
 from netslim.events.packing import TIME_FLOOR_US, Packed, sequences
@@ -19,12 +21,27 @@ from netslim.events.scan import scan
 from netslim.events.system import systems
 from netslim.files import PathLike
 
+NAME = "event-ssm"
+_SHAPES = (
+    "classes",
+    "channels",
+    "sensor",
+    "width",
+    "states",
+    "stages",
+    "layers",
+    "expansion",
+    "norm",
+    "conj_sym",
+)
+
 
 class EventSSM(nn.Module):
     """Call it with a packed batch, `lengths`, `times` in microseconds and `channels`, to get logits.
 
     `preset` is a name, a YAML file or a `Preset`, and `settings` change any of its fields. With `data`,
-    the classes, channels and sensor are that data's. `netslim.train` uses the preset's recipe.
+    the classes, channels and sensor are that data's. `classes` is a count, or a list of the labels to
+    learn, and the verbs then leave other samples out. `netslim.train` uses the preset's recipe.
 
         model = EventSSM(preset="shd", classes=10, dropout=0.1)
     """
@@ -36,11 +53,21 @@ class EventSSM(nn.Module):
 
     def __init__(self, preset: Preset | PathLike = "shd", *, data: Any = None, **settings: Any) -> None:
         super().__init__()
-        record: dict[str, Any] = {}
+        picked = None
+        if isinstance(settings.get("classes"), list | tuple | range):
+            picked, settings["classes"] = list(settings["classes"]), len(settings["classes"])
+            if data is None and not all(isinstance(label, int) for label in picked):
+                raise NetslimError(f"classes={picked} needs data= to look names up in. Give it, or numbers.")
+        record: dict[str, Any] = {"events": {"chosen": picked}} if picked else {}
         if data is not None:
-            source = read_events(data)
+            usual = presets.preset(preset, **settings)
+            source = open_events(
+                data, None, picked, "train", {}, {"channels": usual.channels, "sensor": usual.sensor}
+            )
             record = source.preprocessing
             found = {key: record["events"][key] for key in ("channels", "sensor")}
+            if "channels" in settings:
+                del found["sensor"]
             settings = found | ({"classes": class_count(source)} if source.labelled else {}) | settings
         self.preset = chosen = presets.preset(preset, **settings)
         shape = {"channels": chosen.channels, "sensor": chosen.sensor and list(chosen.sensor)}
@@ -101,10 +128,26 @@ class EventSSM(nn.Module):
         return store.write(path, self.state_dict(), self.preset, self.preprocessing)
 
 
+def names_one(model: Any) -> bool:
+    """Whether this is `event-ssm`, `event-ssm:PRESET` or a saved model's path."""
+    return isinstance(model, str | os.PathLike) and (
+        str(model).partition(":")[0] == NAME or store.is_saved(model)
+    )
+
+
+def from_name(name: PathLike, settings: Mapping[str, Any]) -> EventSSM:
+    start, _, preset = os.fspath(name).partition(":")
+    if start == NAME:
+        return EventSSM(**{"preset": preset or "shd", **settings}).eval()
+    return load(name, **settings)
+
+
 def load(path: PathLike, **settings: Any) -> EventSSM:
     """A saved model, pruned or not, in eval mode. `settings` may change what the weights leave free."""
-    weights, preset, preprocessing = store.read(path)
-    preset = preset.replace(**settings)
+    weights, saved, preprocessing = store.read(Path(path).expanduser())
+    preset = saved.replace(**settings)
+    if fixed := [key for key in _SHAPES if getattr(preset, key) != getattr(saved, key)]:
+        raise NetslimError(f"The weights in {path} fix {fixed[0]}. Leave it out, or build a new model.")
     with seeded(), store.reading(path):
         model = EventSSM(preset).to(weights["embedding"].dtype)
         for index, layer in enumerate(model.layers):

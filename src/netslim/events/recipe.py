@@ -10,6 +10,7 @@ from torch import nn
 
 from netslim.events.augment import augment, is_augmented
 from netslim.events.presets import Preset
+from netslim.training.adam import LeanAdamW
 
 
 def defaults(model: nn.Module, preset: Preset, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,16 +32,20 @@ def defaults(model: nn.Module, preset: Preset, given: Mapping[str, Any]) -> dict
     }
 
 
-def optimizer(model: nn.Module, rate: float, ratio: float, decay: float) -> torch.optim.AdamW:
+def optimizer(model: nn.Module, rate: float, ratio: float, decay: float) -> Any:
     """λ and B move at `rate` with no decay; everything else `ratio` times faster, with decay."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     slow = {name for name in named if name.endswith((".eigenvalues", ".B"))}
     groups = [
         {"params": [named[name] for name in named if name in slow], "lr": rate, "weight_decay": 0.0},
-        {"params": [named[name] for name in named if name not in slow]},
+        {
+            "params": [named[name] for name in named if name not in slow],
+            "lr": rate * ratio,
+            "weight_decay": decay,
+        },
     ]
     fused = all(parameter.device.type in ("cpu", "cuda") for parameter in named.values())
-    return torch.optim.AdamW(groups, lr=rate * ratio, weight_decay=decay, fused=fused)
+    return (LeanAdamW if fused else torch.optim.AdamW)(groups, betas=(0.9, 0.999))
 
 
 def schedule(warmup: float, fraction: float) -> float:

@@ -35,7 +35,8 @@ def write(path: PathLike, weights: Mapping[str, Tensor], preset: Preset, preproc
 
 def is_saved(path: Any) -> bool:
     """Whether `path` names a file that `write` made."""
-    if not str(path).endswith(SUFFIX) or not Path(path).is_file():
+    path = Path(path).expanduser()
+    if path.suffix != SUFFIX or not path.is_file():
         return False
     with reading(path), safetensors.safe_open(path, "pt") as file:
         return KEY in (file.metadata() or {})

@@ -9,6 +9,8 @@ from torch import nn
 from netslim.calls import Inputs, seeded, tensors
 from netslim.display import Record, Rows, size_text
 from netslim.errors import NetslimError, brief
+from netslim.events import EventSSM
+from netslim.events.costs import rows as event_rows
 from netslim.graph import Network, capture, copy_of, explain
 from netslim.graph.cost import layer_costs
 from netslim.pruning import SIZE_NOT_TIME
@@ -88,6 +90,8 @@ def summary(model: nn.Module, example: Inputs) -> Summary:
 
     Masks count as if they were permanent. Where dead channels cannot be removed, it says why.
     """
+    if isinstance(model, EventSSM):
+        return _totals([LayerSummary(*row) for row in event_rows(model, example)], model, {})
     with seeded(), torch.no_grad():
         plain = copy_of(model)
         try:
@@ -112,11 +116,14 @@ def summary(model: nn.Module, example: Inputs) -> Summary:
         dead |= any(
             not p.all() for name, p in plain.named_parameters() if p.dim() == 1 and name.endswith("weight")
         )
-        keys = "parameters", "macs", "weights", "zero_weights", "zero_neurons"
-        totals = {key: sum(getattr(layer, key) for layer in layers.values()) for key in keys}
-        size, zipped = _sizes(plain)
-        reasons = _reasons(plain, example) if dead else {}
-    return Summary(list(layers.values()), **totals, bytes=size, zipped_bytes=zipped, reasons=reasons)
+        return _totals(list(layers.values()), plain, _reasons(plain, example) if dead else {})
+
+
+def _totals(layers: list[LayerSummary], model: nn.Module, reasons: dict[str, str]) -> Summary:
+    keys = "parameters", "macs", "weights", "zero_weights", "zero_neurons"
+    totals = {key: sum(getattr(layer, key) for layer in layers) for key in keys}
+    size, zipped = _sizes(model)
+    return Summary(layers, **totals, bytes=size, zipped_bytes=zipped, reasons=reasons)
 
 
 def _sizes(model: nn.Module) -> tuple[int, int]:

@@ -14,16 +14,20 @@ class LeanAdamW:
     """The part of an optimizer that the loop uses. Each group has `params`, `lr` and `weight_decay`."""
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float]) -> None:
-        self.param_groups, self.betas = groups, betas
-        self.state = {
-            p: {
+        self.param_groups, self.betas = list[dict[str, Any]](), betas
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        for group in groups:
+            self.add_param_group(group)
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        """A group without `lr` or `weight_decay` takes the last one's."""
+        self.param_groups.append((self.param_groups[-1] if self.param_groups else {}) | group)
+        for p in group["params"]:
+            self.state[p] = {
                 "mean": torch.zeros_like(p),
                 "square": torch.zeros_like(p),
                 "step": p.new_zeros((), dtype=torch.float32),
             }
-            for group in groups
-            for p in group["params"]
-        }
 
     @torch.no_grad()
     def step(self) -> None:
