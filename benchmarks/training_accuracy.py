@@ -63,8 +63,11 @@ def resnet18(data):
 
 
 def distilbert(data):
-    for name, arguments in (("-finetuned-sst-2-english", {}), ("", {"num_labels": 2})):
-        model = load_model(f"hf:distilbert/distilbert-base-uncased{name}", **arguments)
+    for name, arguments in (
+        ("-finetuned-sst-2-english", {}),
+        ("", {"architecture": "AutoModelForSequenceClassification"}),
+    ):
+        model = load_model(f"hf:distilbert/distilbert-base-uncased{name}", arguments=arguments)
         source, test = (as_source(data / "sst2" / f"{part}.tsv", model=model) for part in ("train", "dev"))
         fine_tune(f"distilbert-base-uncased{name}", model, source.sample(2560), test)
 

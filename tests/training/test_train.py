@@ -120,6 +120,16 @@ def test_an_unsettled_epoch_is_never_the_best(mlp, points):
     assert (history.best_epoch, history.best.samples, history.epochs[0].train.samples) == (3, 50, 150)
 
 
+def test_an_epoch_from_before_a_mask_is_never_the_best(mlp, points):
+    class Late(Callback):
+        def after_step(self, model, fraction):
+            if fraction == 0.75:
+                prune.l1_unstructured(model[0], "weight", 0.99)
+
+    assert train(mlp, points, 4, points, callbacks=[Late()]).best_epoch >= 3
+    assert (mlp[0].weight != 0).sum() == 1
+
+
 def test_seconds_end_on_time(mlp, points, monkeypatch):
     fractions = Fractions()
     monkeypatch.setattr(clock.time, "perf_counter", lambda: 0.25 * fractions.begun)

@@ -17,8 +17,8 @@ from netslim.training.checkpoint import digest
 from netslim.training.clock import Clock
 from netslim.training.devices import send
 from netslim.training.features import LAST, Match, tapped
+from netslim.training.fitting import fit
 from netslim.training.history import History
-from netslim.training.loop import fit
 from netslim.training.losses import Task
 from netslim.training.objective import Example, Objective
 from netslim.training.ranks import Ranks, unwrapped

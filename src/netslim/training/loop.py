@@ -1,77 +1,31 @@
 """The one loop: epochs of steps, validation, the best weights, and stopping and resuming."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from netslim import display
 from netslim.calls import evaluating, map_tensors
 from netslim.errors import NetslimError
-from netslim.training import checkpoint, heap, randomness
+from netslim.training import checkpoint, randomness
 from netslim.training.clock import Clock
-from netslim.training.devices import pick_device, pick_precision, placed
+from netslim.training.devices import pick_precision
 from netslim.training.feed import Feed
 from netslim.training.history import Epoch, History, Score
-from netslim.training.layout import channels_last
 from netslim.training.objective import Objective
 from netslim.training.optimizers import Schedule, follow_parameters, make_optimizer
-from netslim.training.ranks import Ranks, join
+from netslim.training.ranks import Ranks
 from netslim.training.rates import Rates, default_rates
 from netslim.training.replay import Replay, can_replay
 from netslim.training.scoring import Tally, forward_of, score_of
 from netslim.training.step import Step
 
 _READ_EVERY = 32  # steps; reading a loss makes the host wait for the device
-
-
-def fit(objective: Objective, clock: Clock) -> History:
-    """Train the objective's model in place. It comes back with its own device, layout and modes."""
-    model, recipe = objective.model, objective.recipe
-    device = pick_device(recipe.device)
-    ranks = join(device)
-    with contextlib.ExitStack() as stack:
-        if recipe.checkpoint is not None and ranks.rank == 0:
-            stack.enter_context(checkpoint.claimed(recipe.checkpoint))
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        if isinstance(recipe.optimizer, torch.optim.Optimizer):
-            stack.callback(follow_parameters, recipe.optimizer)
-        stack.enter_context(randomness.repeatable(recipe.seed, device))
-        stack.enter_context(heap.retained())
-        stack.enter_context(placed(model, device, widen=True))
-        stack.enter_context(_training(model))
-        for callback in recipe.callbacks:
-            callback.start(model)
-            stack.callback(callback.finish, model)
-        stack.enter_context(objective.opened())
-        context = stack.enter_context(channels_last(model, objective.inputs, objective.result))
-        run = Run(objective, context, clock, ranks)
-        stack.callback(run.step.clear)
-        stack.callback(run.schedule.restore)
-        return run.finish()
-
-
-@contextlib.contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    """Training mode with gradients, but for frozen batch norms that the user has set to eval."""
-    modes = {layer: layer.training for layer in model.modules()}
-    try:
-        model.train()
-        for layer, training in modes.items():
-            norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-            if norm and not training and (own := list(layer.parameters())) and not own[0].requires_grad:
-                layer.eval()
-        with torch.enable_grad():
-            yield
-    finally:
-        for layer in model.modules():
-            layer.training = modes.get(layer, modes[model])
 
 
 class Run:
@@ -126,7 +80,7 @@ class Run:
                 raise
         finally:
             if history.best_epoch is not None or not self._sound():
-                self.model.load_state_dict(self.kept)
+                self._fall_back()
         history.seconds = self.clock.elapsed()
         return history
 
@@ -170,7 +124,8 @@ class Run:
         self.fraction = max(self.fraction, by_steps, by_clock)
         for callback in recipe.callbacks:
             callback.after_step(self.model, self.fraction)
-        timed = recipe.seconds and self.clock.step > 0.002  # long steps in the device's queue would overrun
+        # Long steps that wait in the device's queue would overrun the clock.
+        timed = recipe.seconds and (self.clock.step > 0.002 or self.ranks.count > 1)
         if self.device.type == "cpu" or timed or history.steps % _READ_EVERY == 0 or overdue > 0:
             self._read_losses()
         if overdue > 0 and self.done < self.feed.steps and self.fraction < 1:
@@ -196,7 +151,7 @@ class Run:
             self.show(self.fraction, f"epoch {len(self.history.epochs) + 1}, loss {rows[-1][0]:.3f}")
 
     def _diverged(self, step: int, what: str) -> None:
-        self.model.load_state_dict(self.kept)
+        self._fall_back()
         rate = max(float(group["lr"]) for group in self.optimizer.param_groups)
         cause = f"The likely cause is too high a rate ({rate:.2g}), so lower lr= or set clip="
         if step == 1:
@@ -216,6 +171,8 @@ class Run:
         if held is None:
             return
         merit = _merit(held, self.recipe.metric)
+        if self._outgrown():
+            self.best_merit = -math.inf
         if merit >= self.best_merit and all(each.settled(self.fraction) for each in self.recipe.callbacks):
             self.kept, self.best_merit, self.history.best_epoch = self._weights(), merit, number
 
@@ -233,7 +190,19 @@ class Run:
         return bool(torch.stack([p.detach().sum().isfinite() for p in self.step.parameters]).all())
 
     def _weights(self) -> dict[str, Any]:
-        return map_tensors(lambda tensor: tensor.to("cpu", copy=True), dict(self.model.state_dict()))
+        state = self.model.state_dict()
+        state.update(map_tensors(lambda tensor: tensor.to("cpu", copy=True), dict(state)))
+        return state
+
+    def _outgrown(self) -> bool:
+        """Whether a callback has added or removed tensors, such as masks, since the weights were kept."""
+        return self.kept.keys() != self.model.state_dict().keys()
+
+    def _fall_back(self) -> None:
+        if self._outgrown():
+            self.history.best_epoch = None
+        else:
+            self.model.load_state_dict(self.kept)
 
     def _parts(self) -> dict[str, Any]:
         """Everything with a state of its own."""

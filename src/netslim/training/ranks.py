@@ -31,7 +31,7 @@ class Ranks:
 
     def align(self, model: nn.Module) -> None:
         """Give every rank the first one's buffers: each keeps batch statistics of its own share."""
-        for buffer in model.buffers() if self.count > 1 else ():
+        for buffer in filter(torch.is_floating_point, model.buffers() if self.count > 1 else ()):
             shared = buffer.contiguous()
             distributed.broadcast(shared, 0)
             buffer.copy_(shared)

@@ -9,8 +9,8 @@ from torch import nn
 from netslim.data import Source, as_source, check
 from netslim.errors import NetslimError
 from netslim.training.clock import Clock
+from netslim.training.fitting import fit
 from netslim.training.history import History
-from netslim.training.loop import fit
 from netslim.training.losses import is_cross_entropy
 from netslim.training.objective import Objective
 from netslim.training.ranks import unwrapped
