@@ -174,22 +174,33 @@ def weight_steps(weight: Tensor, limit: int) -> Tensor:
 
 
 def rounded_weight(weight: Tensor, limit: int) -> Tensor:
+    """`weight` on the grid of whole steps from `-limit` to `limit`. Zeros stay zero.
+
+    Neighbouring pixels are alike, so what a kernel's errors add up to matters most. Its closest calls are
+    rounded the other way until they cancel (Guo et al. 2022, "SQuant"), which is worth one more bit.
+    """
     steps = weight_steps(weight, limit)
-    return (weight / steps).round() * steps
+    exact = (weight / steps).reshape(*weight.shape[:2], -1)
+    levels = exact.round()
+    if exact.shape[2] > 1:
+        missing = (exact - levels).sum(2, keepdim=True).round()
+        closest = ((exact - levels) * missing.sign()).argsort(2, descending=True)
+        chosen = torch.arange(exact.shape[2], device=weight.device) < missing.abs()
+        levels = levels.scatter_add(2, closest, chosen * missing.sign())
+    return levels.reshape(weight.shape) * steps
 
 
-def rounding_shift(weight: Tensor, limit: int, mean: Tensor, padding: Sequence[int] = ()) -> Tensor:
-    """How much rounding `weight` lowers each output channel on average; adding it to the bias undoes that.
+def rounding_shift(error: Tensor, mean: Tensor, padding: Sequence[int] = ()) -> Tensor:
+    """How much each output channel falls on average when its weights lose `error`. The bias can undo that.
 
-    weight: (out, in / groups, *kernel). mean: the mean input, (in, *space), or (..., in) for a dense layer.
+    error: (out, in / groups, *kernel). mean: the mean input, (in, *space), or (..., in) for a dense layer.
     After Nagel et al. 2019, "Data-free quantization", with measured means.
     """
-    error = weight - rounded_weight(weight, limit)
-    if weight.dim() == 2:
-        return error @ mean.reshape(-1, weight.shape[1]).mean(0)
+    if error.dim() == 2:
+        return error @ mean.reshape(-1, error.shape[1]).mean(0)
     # Near a padded border, a tap of the kernel sees zeros part of the time: average what each tap sees.
     seen = F.pad(mean, [side for size in reversed(padding) for side in (size, size)])
-    for axis, taps in enumerate(weight.shape[2:], start=1):
+    for axis, taps in enumerate(error.shape[2:], start=1):
         seen = seen.unfold(axis, max(seen.shape[axis] - taps + 1, 1), 1).mean(-1)
-    groups = len(mean) // weight.shape[1]
+    groups = len(mean) // error.shape[1]
     return (error.unflatten(0, (groups, -1)) * seen.unflatten(0, (groups, 1, -1))).flatten(2).sum(2).flatten()

@@ -12,6 +12,7 @@ from torch import nn
 from netslim import graph
 from netslim.calls import Inputs, map_tensors, rebatch, seeded
 from netslim.data import as_source
+from netslim.data.probe import record_of
 from netslim.display import say
 from netslim.errors import NetslimError
 from netslim.files import PathLike, atomic
@@ -70,26 +71,26 @@ def export(
         if for_micro or dynamic is False:
             dynamic, size = False, batch_size or (1 if for_micro else None)
             example = rebatch(example, size) if size else example
-        network = _network(model, example, dynamic, keep_precision=runtime is None and source is None)
+        network = _network(model, example, keep_precision=runtime is None and source is None)
         kept = () if keep_float == "auto" else _known_layers(network, keep_float)
+        if source is not None and not _has_weights(network):
+            raise NetslimError("The model has no layer with weights for int8 to round. Export it in float.")
         quantized = None
         if runtime is None:
             quantized = pt2.write(network, example, draft, batches, kept)
         else:
             last = for_micro if channels_last is None else channels_last
-            example = map_tensors(
-                lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None), example
-            )
-            expected = run(network, example)
-            graph.fold_batch_norms(network)
-            compare(expected, run(network, example), torch.float32)
+            example = map_tensors(lambda x: x.cpu().float() if x.is_floating_point() else x.cpu(), example)
+            _fold_norms(network, example)
             flat = flatten(network, example, dynamic, last, input_names, output_names)
             plain = draft if source is None else Path(scratch, path.name)
             convert(flat, runtime, plain)
             if source is not None:
                 rank = functools.partial(rank_layers, network, batches) if keep_float == "auto" else None
                 quantized = to_int8(plain, draft, batches, kept, rank)
-        preprocessing = getattr(source, "preprocessing", None) or getattr(model, "preprocessing", None)
+        preprocessing = (
+            source.preprocessing if source is not None and source.preprocessing else record_of(model)
+        )
         line = companions.write(draft, path, preprocessing, quantized, c_array)
     if progress:
         say(f"Wrote {path}: {line}")
@@ -135,11 +136,24 @@ def _check_options(path: Path, int8: Any, dynamic: Any, batch_size: int | None, 
         raise NetslimError(f'keep_float={keep_float!r} is not a list. Give [{keep_float!r}], or "auto".')
 
 
-def _network(model: nn.Module, example: Inputs, dynamic: Dynamic, keep_precision: bool) -> graph.Network:
+def _network(model: nn.Module, example: Inputs, keep_precision: bool) -> graph.Network:
     """A private copy of the model as a graph, in float32 on the CPU, as the runtimes compute."""
     copy: Any = exportable(model)
     copy = copy.cpu() if keep_precision else copy.cpu().float()
     return copy if isinstance(copy, graph.Network) else capture_copy(copy, example)
+
+
+def _has_weights(network: graph.Network) -> bool:
+    return bool(weighted_layers(network)) or any(
+        isinstance(layer, nn.Embedding) for layer in network.modules()
+    )
+
+
+def _fold_norms(network: graph.Network, example: Inputs) -> None:
+    """The file is compared with the folded network, so that in turn is compared with the model."""
+    expected = run(network, example)
+    graph.fold_batch_norms(network)
+    compare(expected, run(network, example), torch.float32)
 
 
 def _known_layers(network: graph.Network, names: Collection[str]) -> list[str]:

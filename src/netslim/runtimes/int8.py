@@ -76,7 +76,7 @@ def to_int8(
         )
 
     result = attempt(keep_float, path)
-    ranked = rank_layers() if rank_layers and result.agreement.poor else []
+    ranked = rank_layers() if rank_layers and result.agreement.poor and not notes.get("ranges") else []
     count = 1
     while ranked and result.agreement.poor and count <= max(len(ranked) // 2, 1) and not runtime.full_integer:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

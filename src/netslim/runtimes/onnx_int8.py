@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from onnx import ModelProto, NodeProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
@@ -20,6 +20,7 @@ from netslim.runtimes.calibration import (
     choose_ranges,
     layer_of,
     observe,
+    rounded_weight,
     rounding_shift,
 )
 from netslim.runtimes.onnx_graph import Index, attribute, session
@@ -52,13 +53,13 @@ def quantize(source: Path, path: Path, recipe: Recipe) -> None:
     nodes = _choose(index, recipe.keep_float)
     observers = _observe(model, index, nodes, recipe)
     ranges = _ranges(index, nodes, observers, recipe)
-    overrides = {}
-    for node in nodes:
-        if node.op_type in _WEIGHTED:
-            limit = 127 if _is_depthwise(index, node) else WEIGHT_LIMIT
-            _correct_bias(model, index, node, limit, observers[node.input[0]], recipe)
-            if limit == WEIGHT_LIMIT:
-                overrides[node.input[1]] = [{"reduce_range": True, "axis": _output_axis(node)}]
+    layers = [node for node in nodes if node.op_type in _WEIGHTED]
+    seen = [observers[layer.input[0]] if recipe.corrects(layer.name) else None for layer in layers]
+    # All are rounded before any is replaced, since layers may share one.
+    for weight in [_round_weights(model, index, *pair) for pair in zip(layers, seen, strict=True)]:
+        index.constants[weight.name].CopyFrom(weight)
+    narrow = [layer for layer in layers if not _is_depthwise(index, layer)]
+    overrides = {layer.input[1]: [{"reduce_range": True, "axis": _output_axis(layer)}] for layer in narrow}
     bounds = {name: (np.float32(low), np.float32(high)) for name, (low, high) in ranges.items()}
     quantizer = QDQQuantizer(
         model,
@@ -184,19 +185,22 @@ def _ranges(
     return ranges
 
 
-def _correct_bias(
-    model: ModelProto, index: Index, node: NodeProto, limit: int, seen: Observer, recipe: Recipe
-) -> None:
-    """Also gives each layer a bias of its own: its integers depend on the layer's scales."""
-    if node.op_type == "MatMul" or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
-        return
+def _round_weights(model: ModelProto, index: Index, node: NodeProto, seen: Observer | None) -> TensorProto:
+    """The layer's weight, on the grid that the quantizer will find.
+
+    The layer gets a bias of its own, since its integers depend on the layer's scales. With `seen`, that
+    bias also makes up for the rounding.
+    """
     weight = torch.tensor(index.value(node.input[1])).movedim(_output_axis(node), 0)
-    bias = index.value(node.input[2]) if len(node.input) > 2 else np.zeros(len(weight), np.float32)
-    padding = attribute(node, "pads", [])[: weight.dim() - 2]
-    if recipe.corrects(node.name):
-        bias = bias + rounding_shift(weight, limit, seen.mean, padding).numpy()
-    node.input[2:] = [f"{node.name}.corrected"]
-    model.graph.initializer.append(numpy_helper.from_array(bias, node.input[2]))
+    rounded = rounded_weight(weight, 127 if _is_depthwise(index, node) else WEIGHT_LIMIT)
+    if node.op_type != "MatMul" and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1:
+        bias = index.value(node.input[2]) if len(node.input) > 2 else np.zeros(len(weight), np.float32)
+        if seen:
+            padding = attribute(node, "pads", [])[: weight.dim() - 2]
+            bias = bias + rounding_shift(weight - rounded, seen.mean, padding).numpy()
+        node.input[2:] = [f"{node.name}.bias"]
+        model.graph.initializer.append(numpy_helper.from_array(bias, node.input[2]))
+    return numpy_helper.from_array(rounded.movedim(0, _output_axis(node)).numpy(), node.input[1])
 
 
 def _pad_in_int8(model: ModelProto) -> None:

@@ -113,14 +113,14 @@ def _round_weights(layer: Any, original: Any, seen: Observer | None) -> None:
     if integers.get_type_name() != "Convert" or scales.size != len(weight):
         return
     limit = 127 if _source(integers).get_data().max() > WEIGHT_LIMIT else WEIGHT_LIMIT
-    steps = calibration.weight_steps(weight, limit)
-    _set(integers, 0, (weight / steps).round().to(torch.int8).numpy().reshape(stored.shape))
+    steps, rounded = calibration.weight_steps(weight, limit), calibration.rounded_weight(weight, limit)
+    _set(integers, 0, (rounded / steps).round().to(torch.int8).numpy().reshape(stored.shape))
     _set(product, 1, steps.numpy().reshape(scales.shape))
     readers = [port.get_node() for port in layer.output(0).get_target_inputs()]
     if seen and len(readers) == 1 and readers[0].get_type_name() == "Add" and _is_constant(readers[0], 1):
         bias = _source(readers[0], 1).get_data()
         if bias.size == len(weight):
-            shift = calibration.rounding_shift(weight, limit, seen.mean, settings.get("pads_begin", ()))
+            shift = calibration.rounding_shift(weight - rounded, seen.mean, settings.get("pads_begin", ()))
             _set(readers[0], 1, bias + shift.numpy().reshape(bias.shape))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from netslim import graph
 from netslim.calls import Inputs, move_to, tensors
 from netslim.graph.verify import run
-from netslim.runtimes.calibration import weight_steps, weighted_layers
+from netslim.runtimes.calibration import rounded_weight, weight_steps, weighted_layers
 from netslim.runtimes.int8 import Quantized, refuse_collapse
 from netslim.runtimes.runner import array_of
 from netslim.runtimes.verify import agreement
@@ -49,7 +49,9 @@ class _Int8Weights(nn.Module):
         super().__init__()
         weight = layer.weight.detach()
         self.weight_scale = nn.Parameter(weight_steps(weight, 127))
-        self.weight_int8 = nn.Buffer((weight / self.weight_scale.detach()).round().to(torch.int8))
+        self.weight_int8 = nn.Buffer(
+            (rounded_weight(weight, 127) / self.weight_scale.detach()).round().to(torch.int8)
+        )
         self.bias = getattr(layer, "bias", None)
         del layer.weight
         self._layer = [layer]  # hidden from the module tree, so that the weights keep the layer's name

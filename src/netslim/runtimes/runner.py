@@ -116,6 +116,9 @@ class Runner(abc.ABC):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays = self.arrange(leaves(args) + leaves(kwargs))
         results = [torch.from_numpy(result) for result in self.compute(arrays)]
+        if (mask := kwargs.get("attention_mask")) is not None and mask.ndim == 2:  # undo `_pad_tokens`
+            padded = mask.shape[1] + self._missing_tokens({"attention_mask": mask})
+            results = [y[:, : mask.shape[1]] if y.dim() > 2 and y.shape[1] == padded else y for y in results]
         named = {port.name: result for port, result in zip(self.outputs, results, strict=True)}
         if "outputs" in self.notes:
             return _fill(self.notes["outputs"], named)

@@ -10,7 +10,8 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
-WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+WEIGHTED = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2), "FULLY_CONNECTED": (0, 1)}
+"""The layers with weights, and the order of axes that gives those PyTorch's layout."""
 
 
 class Graph:
@@ -18,6 +19,8 @@ class Graph:
 
     def __init__(self, content: bytes | bytearray) -> None:
         self.model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
+        for buffer in self.model.buffers:  # anything but an array would be written back a byte at a time
+            buffer.data = None if buffer.data is None else np.frombuffer(buffer.data, np.uint8)
         self.main = self.model.subgraphs[0]
         self.tensors, self.operators = self.main.tensors, self.main.operators
 
@@ -71,11 +74,17 @@ class Graph:
 
     def weight(self, operator: Any) -> np.ndarray:
         """As PyTorch lays it out: (out, in, height, width) or (out, in)."""
-        order = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2)}.get(self.kind(operator))
-        return self.value(operator.inputs[1]).transpose(order or (0, 1))
+        return self.value(operator.inputs[1]).transpose(WEIGHTED[self.kind(operator)])
+
+    def set_weight(self, operator: Any, weight: np.ndarray) -> None:
+        operator.inputs[1] = self.add_constant(weight.transpose(np.argsort(WEIGHTED[self.kind(operator)])))
 
     def save(self, path: Path) -> None:
-        """Write the file without the operators, tensors, buffers and operator codes that nothing uses."""
+        self.drop_unused()
+        path.write_bytes(self.content())
+
+    def drop_unused(self) -> None:
+        """Remove the operators, tensors, buffers and operator codes that nothing uses. Numbers change."""
         needed, kept = set(self.main.outputs), []
         for operator in reversed(self.operators):
             if needed.intersection(operator.outputs):
@@ -99,7 +108,6 @@ class Graph:
         codes = _keep(self.model.operatorCodes, {operator.opcodeIndex for operator in operators})
         for operator in operators:
             operator.opcodeIndex = codes[operator.opcodeIndex]
-        path.write_bytes(self.content())
 
 
 def _keep(items: list[Any], numbers: set[int]) -> dict[int, int]:
@@ -110,12 +118,13 @@ def _keep(items: list[Any], numbers: set[int]) -> dict[int, int]:
 
 def tidy(graph: Graph) -> None:
     """Remove the copies that conversion from PyTorch's layout leaves. Each costs time, and RAM on a chip."""
-    for rewrite in (
+    transposes = (
         _pad_before_transpose,
         _merge_transposes,
+        _reduce_before_transpose,
         _transpose_weights_instead,
-        _pad_in_convolution,
-    ):
+    )
+    for rewrite in (*transposes, _pad_in_convolution):
         producers = graph.producers()
         readers = collections.Counter(
             [*graph.main.outputs, *(t for op in graph.operators for t in op.inputs)]
@@ -151,6 +160,16 @@ def _merge_transposes(graph: Graph, operator: Any, producers: dict[int, Any], re
             operator.inputs[position] = tensor if source is None else source
 
 
+def _reduce_before_transpose(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
+    """A mean over an image can run in either layout."""
+    before = producers.get(operator.inputs[0])
+    if graph.kind(operator) in ("MEAN", "REDUCE_MAX", "SUM") and graph.kind(before) == "TRANSPOSE":
+        order, axes = graph.value(before.inputs[1]), graph.value(operator.inputs[1])
+        remaining = np.delete(order, axes).tolist()
+        if remaining == sorted(remaining) and not operator.builtinOptions.keepDims:
+            operator.inputs = [before.inputs[0], graph.add_constant(order[axes])]
+
+
 def _transpose_weights_instead(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
     """A dense layer can read a flattened image in any order, if its columns are in that order too."""
     if graph.kind(operator) != "FULLY_CONNECTED" or not graph.has_weights(operator):
@@ -171,7 +190,7 @@ def _transpose_weights_instead(graph: Graph, operator: Any, producers: dict[int,
 def _pad_in_convolution(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
     """Padding that equals the format's own "same" needs no operator."""
     pad, options = producers.get(operator.inputs[0]), operator.builtinOptions
-    if graph.kind(operator) not in WEIGHTED[:2] or graph.kind(pad) != "PAD":
+    if graph.kind(operator) not in ("CONV_2D", "DEPTHWISE_CONV_2D") or graph.kind(pad) != "PAD":
         return
     sizes, taps = np.array(graph.shape(pad.inputs[0])[1:3]), np.array(graph.shape(operator.inputs[1])[1:3])
     strides = np.array([options.strideH, options.strideW])

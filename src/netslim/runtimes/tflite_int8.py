@@ -19,6 +19,7 @@ from netslim.runtimes.calibration import (
     choose_ranges,
     layer_of,
     observe,
+    rounded_weight,
     rounding_shift,
 )
 from netslim.runtimes.tflite_graph import Graph, schema
@@ -54,6 +55,7 @@ def quantize(source: Path, path: Path, recipe: Recipe) -> None:
 
 
 def _run_quantizer(graph: Graph, settings: Any, ranges: Any) -> Graph:
+    graph.drop_unused()
     tool = quantizer.Quantizer(bytearray(graph.content()), settings)
     return Graph(
         tool.quantize(ranges, enable_progress_bar=False, enable_progress_report=False).quantized_model
@@ -65,7 +67,7 @@ def _full_integer(graph: Graph, recipe: Recipe) -> Graph:
     observers = observe(_activations(graph, recipe), {layer.inputs[0] for layer in layers})
     ranges = _ranges(graph, layers, observers, recipe)
     for layer in layers:
-        _correct_bias(graph, layer, observers[layer.inputs[0]], recipe)
+        _round_weights(graph, layer, observers[layer.inputs[0]], recipe)
     hidden = {}
     for operator in graph.operators:
         kind = graph.kind(operator)
@@ -74,7 +76,7 @@ def _full_integer(graph: Graph, recipe: Recipe) -> Graph:
         if kind == "LOG_SOFTMAX":
             ranges[operator.outputs[0]] = _LOG_SOFTMAX_RANGE
         if kind in _STAND_INS:
-            hidden[graph.tensors[operator.outputs[0]].name] = operator.opcodeIndex
+            hidden[graph.tensors[operator.outputs[0]].name] = kind
             graph.set_kind(operator, _STAND_INS[kind])
     statistics = {
         graph.tensors[tensor].name.decode(): {
@@ -85,7 +87,8 @@ def _full_integer(graph: Graph, recipe: Recipe) -> Graph:
     }
     result = _run_quantizer(graph, recipes.static_wi8_ai8(), statistics)
     for operator in result.operators:
-        operator.opcodeIndex = hidden.get(result.tensors[operator.outputs[0]].name, operator.opcodeIndex)
+        if real := hidden.get(result.tensors[operator.outputs[0]].name):
+            result.set_kind(operator, real)
     return result
 
 
@@ -128,18 +131,21 @@ def _ranges(
     )
 
 
-def _correct_bias(graph: Graph, layer: Any, seen: Observer, recipe: Recipe) -> None:
-    """Also gives each layer a bias of its own: its integers depend on the layer's scales."""
+def _round_weights(graph: Graph, layer: Any, seen: Observer, recipe: Recipe) -> None:
+    """Put the weights on the grid that the quantizer will find, and give the layer a corrected bias."""
     weight, mean, padding = torch.tensor(graph.weight(layer)), seen.mean, []
     if weight.dim() == 4:
         mean = mean.movedim(-1, 0)
         padding = [
             taps // 2 * (layer.builtinOptions.padding == schema.Padding.SAME) for taps in weight.shape[2:]
         ]
-    shift = rounding_shift(weight, 127, mean, padding).numpy()
+    rounded = rounded_weight(weight, 127)
+    shift = rounding_shift(weight - rounded, mean, padding).numpy()
     shift *= recipe.corrects(graph.tensors[layer.inputs[1]].name.decode())
     has_bias = len(layer.inputs) > 2 and layer.inputs[2] >= 0
     layer.inputs[2:] = [graph.add_constant(shift + graph.value(layer.inputs[2]) if has_bias else shift)]
+    if weight.dim() == 4:
+        graph.set_weight(layer, rounded.numpy())
 
 
 def _refuse_floats(graph: Graph, path: Path) -> None:

@@ -50,14 +50,18 @@ def _input_shapes(model: Layer) -> dict[str, Shape]:
 
 
 def _preprocessing(model: Layer, shapes: list[Shape]) -> dict[str, Any]:
-    """Raw pixels reach the model unscaled, as they do in Keras."""
+    """What the file tells about its images. Only a model that scales them itself reveals their scale."""
     shape = shapes[0]
-    first = any(layer.config.get("data_format") == "channels_first" for layer in model.walk())
-    if len(shapes) > 1 or len(shape) != 4:
-        return {"divisor": 1} if len(shapes) == 1 else {}
-    channels, *size = shape[1:] if first else (shape[3], *shape[1:3])
-    record = {"layout": "NCHW" if first else "NHWC", "divisor": 1, "channels": channels}
-    return record if None in size else record | {"size": size}
+    if len(shapes) > 1:
+        return {}
+    scales = any(layer.kind in ("Normalization", "Rescaling") for layer in model.walk())
+    record: dict[str, Any] = {"divisor": 1} if scales else {}
+    if len(shape) == 4:
+        first = any(layer.config.get("data_format") == "channels_first" for layer in model.walk())
+        channels, *size = shape[1:] if first else (shape[3], *shape[1:3])
+        record |= {"layout": "NCHW" if first else "NHWC", "channels": channels}
+        record |= {} if None in size else {"size": size}
+    return record
 
 
 def _apply(builder: Builder, layer: Layer, inputs: list[Any]) -> Any:
