@@ -13,7 +13,7 @@ from netslim.calls import Inputs, seeded
 from netslim.errors import NetslimError
 from netslim.events.model import from_name, names_one
 from netslim.files import PathLike
-from netslim.models import keras
+from netslim.models import hub, keras
 from netslim.models.weights import load_weights
 from netslim.report import summary as summaries
 from netslim.search import compress as search
@@ -140,7 +140,7 @@ def _taking(
 
 compress = _taking(_capturable, search.compress)
 evaluate = _taking(lambda model, _: _opened(model), training.evaluate)
-export = _taking(_capturable, runtimes.export)
+export = _taking(lambda model, verb: hub.with_preprocessing(_capturable(model, verb)), runtimes.export)
 simplify = _taking(_capturable, graph.simplify)
 summary = _taking(_module, summaries.summary)
 sweep = _taking(_capturable, sweeps.sweep)

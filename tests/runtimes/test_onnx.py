@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import netslim
 from netslim import NetslimError
 from netslim.runtimes import copy_export, export, onnx_graph, open_file, ort, quantize, sensitivity
 
@@ -90,13 +91,20 @@ def test_both_converters_keep_names_and_a_free_length(converter, attending, sent
         runner(input_ids=batch["input_ids"])
 
 
-def test_transformers_get_dynamic_int8_and_their_tokenizer(attending, sentences, tmp_path, error):
+def save_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({"[PAD]": 0, "good": 1, "bad": 2}, "[PAD]"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]").save_pretrained(tmp_path / "hub")
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]").save_pretrained(folder)
+    return folder
+
+
+def test_transformers_get_dynamic_int8_and_their_tokenizer(attending, sentences, tmp_path, error):
+    from transformers import AutoTokenizer
+
+    save_tokenizer(tmp_path / "hub")
     attending.preprocessing = {"tokenizer": str(tmp_path / "hub"), "classes": ["no", "maybe", "yes"]}
     batch = sentences(16, 8)
     first = export(attending, sentences(1, 6), tmp_path / "m.onnx", int8=batch)
@@ -107,6 +115,23 @@ def test_transformers_get_dynamic_int8_and_their_tokenizer(attending, sentences,
     assert runner.preprocessing["classes"] == ["no", "maybe", "yes"]
     saved = AutoTokenizer.from_pretrained(path.parent / record(path)["preprocessing"]["tokenizer"])
     assert saved("bad good")["input_ids"] == [2, 1]
+
+
+def test_a_model_that_transformers_loaded_brings_its_tokenizer_and_labels(tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 3, "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2}
+    config = transformers.DistilBertConfig(**sizes, id2label={0: "no", 1: "yes"})
+    transformers.DistilBertForSequenceClassification(config).save_pretrained(save_tokenizer(tmp_path / "hub"))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "hub")
+    example = {"input_ids": torch.tensor([[1, 2, 1]]), "attention_mask": torch.ones(1, 3).long()}
+    path = netslim.export(model, example, tmp_path / "m.onnx")
+    assert not hasattr(model, "preprocessing")
+    assert [port.shape for port in onnxruntime.InferenceSession(path).get_inputs()] == [
+        ["batch", "sequence"]
+    ] * 2
+    assert record(path)["preprocessing"]["classes"] == ["no", "yes"]
+    assert netslim.evaluate(path, (["good bad", "good bad"], ["no", "yes"])).top1 == 50
 
 
 class Noisy(nn.Module):

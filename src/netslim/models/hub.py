@@ -1,6 +1,7 @@
 """Models of timm and Hugging Face, with the preprocessing and class names that they were published with."""
 
 import contextlib
+import copy
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,6 +85,18 @@ def from_hub(name: str, architecture: str | None = None, **arguments: Any) -> nn
         if hasattr(model.config, "use_cache"):
             model.config.use_cache = False  # a cache is not a tensor, so no file could return it
         model.preprocessing = _inputs(transformers, name, model) | _classes(model.config)
+    return model
+
+
+def with_preprocessing(model: Any) -> nn.Module:
+    """For a model that transformers itself loaded: a shallow copy that knows its tokenizer and classes."""
+    name = getattr(getattr(model, "config", None), "name_or_path", "")
+    if hasattr(model, "preprocessing") or not hasattr(model, "main_input_name"):
+        return model
+    model = copy.copy(model)
+    model.preprocessing = _classes(model.config)
+    with contextlib.suppress(OSError, ValueError, NetslimError):  # its source may be gone or out of reach
+        model.preprocessing |= _inputs(require("transformers", "hub"), name, model) if name else {}
     return model
 
 

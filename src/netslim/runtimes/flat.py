@@ -201,7 +201,9 @@ def _free_symbols(
                 else holds(symbol, n + 1, 2 * n) or holds(symbol, n - 1, n // 2)
             ):
                 name = ("batch", "channels", "height", "width")[axis] if rank == 4 or not axis else "sequence"
-                free[symbol] = f"{name}_{len(free)}" if name in free.values() else name
+                # The tracer learns that two inputs have one batch size only if some operator demands it.
+                taken = any(other == name and (axis or sizes[key] != n) for key, other in free.items())
+                free[symbol] = f"{name}_{len(free)}" if taken else name
     return free
 
 
