@@ -22,7 +22,11 @@ def reference_models(folder):
 def zero_half(model, seed=0):
     """Zero a random half of the filters of every layer but the head. Biases and norms stay as they are."""
     kinds = nn.Linear | nn.modules.conv._ConvNd
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds) or hasattr(layer, "nf")}
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, kinds) or hasattr(layer, "nf")
+    }
     heads = [name for name in layers if name.startswith("head")] or list(layers)[-1:]
     generator = torch.Generator().manual_seed(seed)
     for name, layer in layers.items():

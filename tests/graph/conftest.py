@@ -7,7 +7,7 @@ from netslim.calls import call, map_tensors, rebatch, tensors
 
 
 class Net(nn.Module):
-    """A model from a function of (self, inputs...) and named layers, in float64 and with random 1-D tensors."""
+    """A model from a function of (self, inputs) and named layers, in float64, with random 1-D tensors."""
 
     def __init__(self, function, **layers):
         super().__init__()

@@ -14,7 +14,12 @@ from netslim import NetslimError, graph
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.a, self.b, self.norm, self.drop = nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3)
+        self.a, self.b, self.norm, self.drop = (
+            nn.Linear(4, 4),
+            nn.Linear(4, 4),
+            nn.BatchNorm1d(4),
+            nn.Dropout(0.3),
+        )
         self.b.weight = self.a.weight
         self.preprocessing = {"classes": list("wxyz")}
 
@@ -47,7 +52,8 @@ def test_a_file_comes_back_whole(saved):
 
 
 def test_plain_torch_runs_the_file_without_the_source(saved):
-    code = "import sys, torch; print(torch.export.load(sys.argv[1]).module()(torch.ones(1, 4))['logits'].tolist())"
+    code = "import sys, torch; m = torch.export.load(sys.argv[1]).module(); "
+    code += "print(m(torch.ones(1, 4))['logits'].tolist())"
     printed = subprocess.check_output([sys.executable, "-c", code, saved[1]], text=True)
     torch.testing.assert_close(torch.tensor(json.loads(printed)), saved[0](torch.ones(1, 4))["logits"])
 
@@ -59,7 +65,9 @@ def test_a_file_holds_neither_the_sample_nor_source_paths(saved):
 
 def test_torch_s_own_files_load_with_their_limits(tmp_path):
     model, batch = nn.Sequential(nn.Linear(4, 3)), torch.export.Dim("batch", max=6)
-    torch.export.save(torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=({0: batch},)), tmp_path / "m.pt2")
+    torch.export.save(
+        torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=({0: batch},)), tmp_path / "m.pt2"
+    )
     loaded, x = graph.load(tmp_path / "m.pt2"), torch.randn(6, 4)
     torch.testing.assert_close(loaded(x), model(x))
     with pytest.raises(NetslimError, match="<= 6"):
@@ -107,7 +115,12 @@ def test_files_that_could_run_code_are_refused(saved, tmp_path, member, old, new
 
 def test_missing_cut_off_and_newer_files(saved, tmp_path):
     (tmp_path / "cut.pt2").write_bytes(saved[1].read_bytes()[:-900])
-    edited(saved[1], tmp_path / "new.pt2", "netslim.json", lambda text: text.replace(b'"format": 1', b'"format": 9'))
+    edited(
+        saved[1],
+        tmp_path / "new.pt2",
+        "netslim.json",
+        lambda text: text.replace(b'"format": 1', b'"format": 9'),
+    )
     for name, message in (("none", "No such file"), ("cut", "cut off"), ("new", "newer netslim")):
         with pytest.raises(NetslimError, match=message):
             graph.load(tmp_path / f"{name}.pt2")

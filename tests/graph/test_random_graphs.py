@@ -49,7 +49,10 @@ STEPS = [
     lambda draw: (conv(draw), lambda f, x, y: x * f(y.mean((2, 3), keepdim=True)).sigmoid()),
     lambda draw: (draw.choice([nn.BatchNorm2d, nn.PReLU])(WIDTH), lambda f, x, y: f(x)),
     lambda draw: (nn.GroupNorm(4, WIDTH), lambda f, x, y: f(x)),
-    lambda draw: (draw.choice([nn.LayerNorm, nn.RMSNorm])(WIDTH, 0.01), lambda f, x, y: across_channels(f, x)),
+    lambda draw: (
+        draw.choice([nn.LayerNorm, nn.RMSNorm])(WIDTH, 0.01),
+        lambda f, x, y: across_channels(f, x),
+    ),
     lambda draw: (nn.Linear(WIDTH, WIDTH), lambda f, x, y: across_channels(f, x)),
     lambda draw: (nn.Linear(WIDTH, 3 * WIDTH), lambda f, x, y: attention(f, x)),
     lambda draw: (nn.ParameterList([torch.ones(WIDTH)]), lambda f, x, y: x * f[0].view(-1, 1, 1)),

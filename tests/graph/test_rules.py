@@ -70,7 +70,14 @@ def test_a_costly_branch_of_a_sum_is_scattered_and_a_cheap_one_keeps_the_union(n
         y = m.stem(x)
         return m.head(m.cheap(x) + m.norm(m.costly(y)))
 
-    model = net(forward, stem=conv(3, 64), cheap=conv(3, 8), costly=conv(64, 8, 3), norm=nn.BatchNorm2d(8), head=conv(8, 2))
+    model = net(
+        forward,
+        stem=conv(3, 64),
+        cheap=conv(3, 8),
+        costly=conv(64, 8, 3),
+        norm=nn.BatchNorm2d(8),
+        head=conv(8, 2),
+    )
     zero(model.cheap, [0, 1, 2, 3])
     zero(model.costly, [3, 4, 5, 6])
     small = simplified(model, *IMAGES)
@@ -82,7 +89,9 @@ def test_a_dead_branch_goes_with_its_relu(net, simplified):
         y = m.stem(x).relu()
         return m.head((y + m.norm(m.b(m.a(y).relu()))).relu())
 
-    model = net(forward, stem=conv(3, 6), a=conv(6, 6, 3), b=conv(6, 6, 3), norm=nn.BatchNorm2d(6), head=conv(6, 2))
+    model = net(
+        forward, stem=conv(3, 6), a=conv(6, 6, 3), b=conv(6, 6, 3), norm=nn.BatchNorm2d(6), head=conv(6, 2)
+    )
     model.norm.weight.data.zero_()
     assert [name for name, _ in simplified(model, *IMAGES).named_children()] == ["stem", "head"]
     model.norm.bias.data.zero_()
@@ -100,7 +109,12 @@ def test_chunk_shuffle_and_concatenation_route_single_channels(net, simplified):
     zero(model.a, [0, 3, 5])
     zero(model.b, [2])
     small = simplified(model, *IMAGES)
-    assert (small.a.out_channels, small.b.in_channels, small.b.out_channels, small.c.in_channels) == (5, 3, 4, 9)
+    assert (small.a.out_channels, small.b.in_channels, small.b.out_channels, small.c.in_channels) == (
+        5,
+        3,
+        4,
+        9,
+    )
 
 
 def test_channel_padding_shrinks_with_its_sum(net, simplified):
@@ -115,7 +129,9 @@ def test_channel_padding_shrinks_with_its_sum(net, simplified):
     assert (small.a.out_channels, small.b.out_channels) == (3, 4)
 
 
-@pytest.mark.parametrize("flatten", [lambda y: y.view(-1, 96), lambda y: y.flatten(1), lambda y: y.reshape(y.size(0), -1)])
+@pytest.mark.parametrize(
+    "flatten", [lambda y: y.view(-1, 96), lambda y: y.flatten(1), lambda y: y.reshape(y.size(0), -1)]
+)
 def test_flatten_takes_a_channel_s_features_with_it(net, simplified, flatten):
     model = net(lambda m, x: m.b(flatten(F.max_pool2d(m.a(x), 2))), a=conv(3, 6), b=nn.Linear(96, 3))
     zero(model.a, [1, 4])
@@ -138,11 +154,18 @@ def test_depthwise_layers_and_gates_follow_their_channels(net, simplified):
     model = net(forward, a=conv(3, 8), b=conv(8, 2), scale=nn.Parameter(torch.ones(8)), **layers)
     model.scale.data[[2, 5, 6]] = 0
     small = simplified(model, *IMAGES)
-    assert (small.a.out_channels, small.depthwise.groups, len(small.scale), small.excite.out_channels) == (5,) * 4
+    assert (small.a.out_channels, small.depthwise.groups, len(small.scale), small.excite.out_channels) == (
+        5,
+    ) * 4
 
 
 def test_pixel_shuffle_and_group_norm_lose_whole_runs(net, simplified):
-    model = net(lambda m, x: m.b(F.pixel_shuffle(m.norm(m.a(x)), 2)), a=conv(3, 16), norm=nn.GroupNorm(2, 16), b=conv(4, 2))
+    model = net(
+        lambda m, x: m.b(F.pixel_shuffle(m.norm(m.a(x)), 2)),
+        a=conv(3, 16),
+        norm=nn.GroupNorm(2, 16),
+        b=conv(4, 2),
+    )
     unread(model.b, [0, 1, 2])
     small = simplified(model, *IMAGES)
     assert (small.a.out_channels, small.norm.num_groups, small.b.in_channels) == (8, 1, 1)
@@ -173,7 +196,12 @@ def test_shared_and_tied_layers_keep_the_union_and_stay_one(net, simplified):
 
 
 def test_an_embedding_tied_to_the_head_keeps_its_width(net, same):
-    model = net(lambda m, x: m.head(m.a(m.embed(x)).relu()), embed=nn.Embedding(9, 6), a=nn.Linear(6, 6), head=nn.Linear(6, 9))
+    model = net(
+        lambda m, x: m.head(m.a(m.embed(x)).relu()),
+        embed=nn.Embedding(9, 6),
+        a=nn.Linear(6, 6),
+        head=nn.Linear(6, 9),
+    )
     model.head.weight = model.embed.weight
     zero(model.a, [0, 1])
     unread(model.a, [2])
@@ -212,7 +240,9 @@ def test_shared_key_heads_go_with_their_last_query(net, simplified):
 
 
 def test_heads_leave_torch_s_own_attention(net, simplified):
-    model = net(lambda m, x: m.mix(x, x, x, need_weights=False)[0], mix=nn.MultiheadAttention(6, 3, batch_first=True))
+    model = net(
+        lambda m, x: m.mix(x, x, x, need_weights=False)[0], mix=nn.MultiheadAttention(6, 3, batch_first=True)
+    )
     unread(model.mix.out_proj, slice(0, 2))
     assert simplified(model, *TOKENS).mix.in_proj.out_features == 12
 
@@ -247,13 +277,20 @@ def test_an_unknown_operator_is_a_named_boundary(net, simplified):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers_stay_layers_at_any_length(net, simplified, kind):
-    model = net(lambda m, x: m.b(m.a(m.rnn(x)[0])), rnn=kind(6, 4, batch_first=True), a=nn.Linear(4, 5), b=nn.Linear(5, 2))
+    model = net(
+        lambda m, x: m.b(m.a(m.rnn(x)[0])),
+        rnn=kind(6, 4, batch_first=True),
+        a=nn.Linear(4, 5),
+        b=nn.Linear(5, 2),
+    )
     zero(model.a, [0])
     small = simplified(model, *TOKENS)
     assert isinstance(small.rnn, kind) and small.a.out_features == 4
 
 
 def test_a_last_survivor_is_not_squeezed_away(net, simplified):
-    model = net(lambda m, x: m.b(m.a(x).mean((2, 3), keepdim=True).squeeze()), a=conv(3, 4), b=nn.Linear(4, 2))
+    model = net(
+        lambda m, x: m.b(m.a(x).mean((2, 3), keepdim=True).squeeze()), a=conv(3, 4), b=nn.Linear(4, 2)
+    )
     zero(model.a, [0, 1, 3])
     assert simplified(model, *IMAGES).a.out_channels == 1

@@ -13,7 +13,13 @@ from netslim import NetslimError, graph
 
 
 def classifier():
-    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(0.5), nn.Conv2d(8, 4, 1)]
+    layers = [
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(inplace=True),
+        nn.Dropout(0.5),
+        nn.Conv2d(8, 4, 1),
+    ]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).double()
     model[1].running_mean.normal_()
     prune.ln_structured(model[0], "weight", amount=0.5, n=1, dim=0)
@@ -80,6 +86,16 @@ def test_parametrizations_are_baked_in_and_stay_on_the_original(same):
     small, x = netslim.simplify(model, torch.randn(1, 4)), torch.randn(3, 4).double()
     same(model, small, x)
     assert type(small[0]) is nn.Linear and small[0].out_features == 4
+
+
+def test_standardised_weights_become_a_plain_layer(net, simplified):
+    def forward(m, x):
+        weight = nn.functional.batch_norm(m.a.weight.view(1, 6, -1), None, None, training=True)
+        return m.b(nn.functional.conv2d(x, weight.view_as(m.a.weight)))
+
+    model = net(forward, a=nn.Conv2d(3, 6, 3), b=nn.Conv2d(6, 2, 1))
+    model.a.weight.data[:2] = 0
+    assert simplified(model, (2, 3, 5, 5)).a.out_channels == 4
 
 
 def test_a_bare_layer_keeps_its_outputs_unless_asked():

@@ -53,9 +53,9 @@ def refuse_code(file: IO[bytes], name: str) -> None:
     for member in archive.get_file_names():
         if not _MEMBERS.fullmatch(member):
             raise refuse(f"the pickled or compiled payload {member[:80]!r}")
-        if member.endswith(".json") and not member.startswith("extra/"):
-            if suspect := _suspect(json.loads(archive.read_bytes(member)), ""):
-                raise refuse(suspect)
+        is_schema = member.endswith(".json") and not member.startswith("extra/")
+        if is_schema and (suspect := _suspect(json.loads(archive.read_bytes(member)), "")):
+            raise refuse(suspect)
     if sample := archive.read_bytes("data/sample_inputs/model.pt"):
         try:
             torch.load(io.BytesIO(sample), weights_only=True)

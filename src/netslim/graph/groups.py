@@ -42,7 +42,7 @@ def groups(network: Network) -> list[Group]:
 
 
 class Coupling:
-    """Numbers each layer's output channels, follows the numbers through the graph and joins them into units."""
+    """Numbers each layer's output channels, follows them through the graph and joins them into units."""
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis

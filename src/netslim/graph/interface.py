@@ -88,8 +88,8 @@ class Interface:
                     symbols[size], names[size] = actual, f"{name}.shape[{axis}]"
                 elif (needed := evaluate(size, symbols)) is not None and actual != needed:
                     raise NetslimError(
-                        f"{name} has shape {tuple(value.shape)}, but the model was captured for size {needed} "
-                        f"on axis {axis}. {REMEDY}"
+                        f"{name} has shape {tuple(value.shape)}, but the model was captured for "
+                        f"size {needed} on axis {axis}. {REMEDY}"
                     )
         for condition in self.conditions:
             holds = evaluate(condition, symbols)

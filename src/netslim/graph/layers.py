@@ -35,8 +35,8 @@ def lift_layers(graph: fx.Graph, parts: dict[str, Any], state: dict[str, Any]) -
         fx.node.map_arg(arguments, held.append)
         if any(constant(source) is None for source in held):
             continue  # weights that depend on the input
-        if held and constant(next(iter(data.values()))) is not None:
-            continue  # a computation on weights alone
+        if name.endswith("_norm") and constant(data["input"]) is not None:
+            continue  # it standardises a weight
         with torch.device("meta"):
             built = _BUILDERS[name](name, {**fx.node.map_arg(arguments, constant), **data})
         if built is None:

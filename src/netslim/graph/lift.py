@@ -38,7 +38,7 @@ def lift(program: ExportedProgram, positional: Sequence[str], defaults: dict[str
         sizes.describe(node)
 
     state = _tied({**program.constants, **program.state_dict})
-    leaves = []
+    leaves, body = [], next(node for node in graph.nodes if node.op != "placeholder")
     for node, source in zip(list(graph.find_nodes(op="placeholder")), signature.input_specs, strict=True):
         if source.kind == InputKind.USER_INPUT:
             fixed = isinstance(source.arg, ConstantArgument)
@@ -46,7 +46,7 @@ def lift(program: ExportedProgram, positional: Sequence[str], defaults: dict[str
             continue
         name = unused_name(str(source.target), {})
         parts[name] = state[str(source.target)]
-        with graph.inserting_before(node):
+        with graph.inserting_before(body):
             held = graph.get_attr(name)
         held.meta = node.meta
         node.replace_all_uses_with(held)

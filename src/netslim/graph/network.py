@@ -119,7 +119,7 @@ class Network(Container):
                 except (RuntimeError, IndexError) as error:
                     place = node.target if node.op == "call_module" else node.name
                     raise NetslimError(
-                        f"Inputs of shape {shapes} fail at {place}: {brief(error)}. Pass inputs like the example."
+                        f"Inputs of shape {shapes} fail at {place}: {brief(error)}. Match the example."
                     ) from error
                 if not _as_predicted(node, result, symbols):
                     raise NetslimError(f"At {node.name}, shapes {shapes} leave what was captured. {REMEDY}")

@@ -76,6 +76,6 @@ def constant_values(parts: Mapping[str, Any]) -> Callable[[fx.Node], Any]:
 
 
 def like(old: Tensor, value: Tensor) -> Tensor:
-    """`value` in the place of `old`: a parameter if that was one, as trainable, in its dtype and on its device."""
+    """`value` to replace `old`: in its dtype, on its device, and as trainable."""
     value = value.detach().to(old).contiguous()
     return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value

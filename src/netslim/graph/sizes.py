@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from types import CodeType
@@ -85,9 +86,7 @@ def reshape_blocks(before: Spec, after: Spec) -> list[tuple[range, range]]:
         for j in range(len(after.shape) + 1):
             if j >= cuts[-1][1] and (same(slice(i), slice(j)) or same(slice(i, None), slice(j, None))):
                 cuts.append((i, j))
-    return [
-        (range(i, k), range(j, m)) for (i, j), (k, m) in zip(cuts, cuts[1:], strict=False) if k > i or m > j
-    ]
+    return [(range(i, k), range(j, m)) for (i, j), (k, m) in itertools.pairwise(cuts) if k > i or m > j]
 
 
 def evaluate(formula: Size, symbols: Mapping[str, Any]) -> Any:

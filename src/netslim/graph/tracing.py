@@ -130,8 +130,12 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
     def length(value: Any) -> Any:
         return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
-    own = (type(layer).forward for layer in model.modules() if not type(layer).__module__.startswith("torch."))
-    scopes = {id(scope): scope for f in own if "len" not in (scope := getattr(inspect.unwrap(f), "__globals__", {}))}
+    own = (
+        type(layer).forward for layer in model.modules() if not type(layer).__module__.startswith("torch.")
+    )
+    scopes = {
+        id(scope): scope for f in own if "len" not in (scope := getattr(inspect.unwrap(f), "__globals__", {}))
+    }
     try:
         for scope in scopes.values():
             scope["len"] = length
@@ -179,8 +183,8 @@ def _explained(model: nn.Module, example: Inputs, error: Exception) -> NetslimEr
             "Pass an example that the model accepts."
         )
     return NetslimError(
-        f"{name} cannot be captured{_user_line(error)}: {brief(error)}. torch.export needs tensors in and out, "
-        "and no Python or NumPy that reads a tensor's values; use torch.where or torch.cond there."
+        f"{name} cannot be captured{_user_line(error)}: {brief(error)}. torch.export needs tensors in and "
+        "out, and no Python or NumPy that reads a tensor's values; use torch.where or torch.cond there."
     )
 
 

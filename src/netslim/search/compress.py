@@ -79,7 +79,7 @@ def compress(
         parts = job.read(model, data, validation, transform, options)
         began = deadline.elapsed()
         network = graph.capture(model, parts.training.example(2))
-        deadline.reserve = 1.5 * (deadline.elapsed() - began)  # saving a .pt2 traces the network again
+        deadline.reserve = 1.2 * (deadline.elapsed() - began)  # saving a .pt2 traces the network again
         exams = job.exams(network, parts.held_out, options, deadline)
         with claimed(out, options.runtime.suffix) as folder:
             contest = Contest(network, parts.training, exams, options, folder, deadline)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ from netslim.search.result import Candidate, Precision
 from netslim.training import predict
 
 _GAIN = 0.99  # a new answer must cost less than this share of the old one; less is timing noise
+# After a rejection, a file is tested only if it is this much closer. Testing its likes again and again would
+# let one pass by luck.
+_CLOSER = 0.92
 
 
 @dataclasses.dataclass
@@ -34,7 +38,7 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """A network's best form that is close to the original. `accepted` is None if it was not put to the test."""
+    """How a network's best form did. `accepted` is None if it was not put to the test."""
 
     cost: float
     mark: Mark
@@ -62,14 +66,14 @@ class Contest:
         self.candidates: list[Candidate] = []
         self._numbers = itertools.count()
         self._quantizing = 0.0  # seconds that it took last time
-        self._ms: float | None = None
+        self._rejected = math.inf  # the divergence of the last file that failed its confirmation
         runner = self._export(original)
-        self._ms = runtimes.benchmark(runner, self.example, options.threads, 0.3)["model"].ms
+        ms = runtimes.benchmark(runner, self.example, options.threads, 0.3)["model"].ms
         layers = list(layer_costs(original, self.example).values())
-        candidate = self._candidate("the original", "float", self._ms, runner, layers)
+        candidate = self._candidate("the original", "float", ms, runner, layers)
         candidate.score, candidate.verdict = self.confirmation.score, "accepted"
         candidate.selection_drop = candidate.drop = candidate.drop_error = 0.0
-        self.latency["float"].observe(layers, self._ms)
+        self.latency["float"].observe(layers, ms)
         self.dense = self.best = Entry(original, runner, candidate)
         self._note(candidate)
         self.folder.publish(runner.path, {"after": dataclasses.asdict(candidate)})
@@ -79,7 +83,7 @@ class Contest:
 
     def enter(self, network: Network, made_by: str) -> Outcome | None:
         """Try the network in each precision, the better one first, until one is accepted."""
-        outcomes = []
+        outcomes: list[Outcome] = []
         for entry in sorted(self._timed(network, made_by, 128), key=lambda entry: self.cost(entry.candidate)):
             improves = self.cost(entry.candidate) < _GAIN * self.cost(self.best.candidate)
             if (improves or not outcomes) and not any(outcome.accepted for outcome in outcomes):
@@ -125,11 +129,14 @@ class Contest:
         candidate.selection_drop, accepted = mark.drop, None
         if mark.drop - mark.error > budget:
             candidate.verdict, accepted = "over budget", False
+        elif improves and mark.divergence > _CLOSER * self._rejected:
+            candidate.verdict, accepted = "no closer to the original than a rejected file", False
         elif improves:
             final = self._mark(self.confirmation, entry.runner)
             candidate.score, candidate.drop, candidate.drop_error = final.score, final.drop, final.error
             accepted = final.bound <= budget
             candidate.verdict = "accepted" if accepted else "not confirmed within the budget"
+            self._rejected = self._rejected if accepted else mark.divergence
         if accepted:
             self.best = entry
             self.folder.publish(entry.runner.path, {"after": dataclasses.asdict(candidate)})

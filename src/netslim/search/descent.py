@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import random
 import time
@@ -11,7 +12,8 @@ from torch.nn.functional import mse_loss
 
 from netslim import pruning
 from netslim.graph import Network
-from netslim.graph.cost import layer_costs
+from netslim.graph.cost import WEIGHTED, layer_costs
+from netslim.graph.cost import widths as widths_of
 from netslim.graph.merge import merge_pool, pooled_convolutions
 from netslim.pruning.choose import Choice, Cost
 from netslim.pruning.survey import Survey
@@ -25,7 +27,7 @@ _MOST_ROUNDS = 8
 _TRAINING_PER_OVERHEAD = {False: 4, True: 2}
 _DEEPEST_CUT = 0.35  # the least share of its cost that a network keeps in one round
 _MULTIPLE = 8
-_NEAR_MISS = 1.3  # of the allowed divergence: close enough for more training to mend
+_LASTING = 0.9  # the share of a network's divergence that is still there after the next round
 _RELEARNING_SAMPLES = 300_000  # about what a small network needs to be trained anew
 
 
@@ -34,10 +36,12 @@ class Trial:
     """A network that has been trained and scored."""
 
     network: Network
-    made_by: str
     cost: float
     divergence: float
-    rejected: bool = False
+    accepted: bool
+    near_miss: bool = False
+    key: Hashable = None
+    """Of the move that made it."""
     survey: Survey | None = None
 
 
@@ -49,6 +53,7 @@ class Move:
     """The share of the cost that is predicted to be left."""
     error: float = 0.0
     """The survey's prediction; 0 for moves that it does not cover."""
+    title: str = ""
 
 
 class Descent:
@@ -59,9 +64,8 @@ class Descent:
         self.original = contest.dense.network
         self.teacher = Teacher(self.original)
         self.steering = Steering(contest.selection, len(contest.confirmation.source), self.options.max_drop)
-        self.trials = [Trial(self.original, "the original", contest.cost(contest.dense.candidate), 0.0)]
+        self.trials = [Trial(self.original, contest.cost(contest.dense.candidate), 0.0, True)]
         self.made: dict[Hashable, Trial] = {}
-        self.merged_in_vain: set[Hashable] = set()
         self.judging = self.surveying = 0.0  # seconds that the latest of each took
         # Samples a second in the latest training. A step costs about three of the file's passes.
         self.pace = 1e3 * self.options.batch_size / (3 * contest.dense.candidate.ms)
@@ -81,59 +85,35 @@ class Descent:
             rounds = int(min(max(self.deadline.left() / length, 1), _MOST_ROUNDS - done))
             # Cut early, so that most training goes to the final shape. Smaller networks need longer.
             share = 1.0 if rounds == 1 else 0.9 * math.sqrt((done + 1) / (done + rounds - 1))
+            share *= 0.7 if (done, rounds) == (0, 1) else 1  # the only try, with nothing learnt to aim by
             weights = range(done + 3, done + rounds + 3)
             end = time.monotonic() + self.deadline.left() * weights[0] / sum(weights)
             if not self._round(share, end, done) or rounds == 1:
                 break
 
     def _round(self, share: float, end: float, number: int) -> bool:
-        """One cut and its training, until `end`. False if there is nothing left to gain."""
-        allowed = self.steering.allowed()
-        near = [t for t in self.trials if t.divergence <= allowed * _NEAR_MISS]
-        base = min(near, key=lambda trial: (trial.cost, trial.divergence))
-        mending = base.rejected or (
-            base.divergence > allowed and base.network is not self.contest.best.network
-        )
-        moves = [] if mending else self._moves(base, max(share * allowed - 0.9 * base.divergence, 0))
-        if not (moves or mending):
+        """One move and its training, until `end`. False if there is nothing left to gain."""
+        allowed, last = self.steering.allowed(), self.trials[-1]
+        if last.near_miss and not self.relearns:  # a short recovery still gains from more training
+            base, moves = last, [self._further(last)]
+        else:
+            sound = (trial for trial in self.trials if trial.accepted or trial.divergence <= allowed)
+            base = min(sound, key=lambda trial: (trial.cost, trial.divergence))
+            moves = self._moves(base, max(share * allowed - _LASTING * base.divergence, 0))
+            moves = [self._further(self.made[move.key]) if move.key in self.made else move for move in moves]
+        if not moves:
             return False
-        move, network = self._scout(moves, base, end) if moves else (None, copy.deepcopy(base.network))
-        if move and move.key in self.made:  # tried before, and nothing smaller is possible: go on from there
-            base, network, move = (
-                self.made[move.key],
-                copy.deepcopy(self.made[move.key].network),
-                dataclasses.replace(move, error=0),
-            )
+        move, network = self._scout(moves, base, end)
         self._train(network, end - time.monotonic() - self.judging, number)
-        what = (
-            "trained further"
-            if move is None
-            else f"{move.key} strides"
-            if isinstance(move.key, str)
-            else _widths(network)
-        )
-        trial = self._enter(network, f"round {number + 1} ({what})")
-        print(
-            "DEBUG",
-            allowed,
-            share,
-            base.divergence,
-            move and (move.error, move.kept),
-            trial.divergence,
-            self.steering.growth,
-            self.judging,
-            self.surveying,
-            self.pace,
-            self.contest.latency[self.contest.precision].weights,
-        )
-        if move and trial:
-            self.made[move.key] = trial
-            self.steering.learn(move.error, trial.divergence - 0.9 * base.divergence)
-            if isinstance(move.key, str) and trial.divergence > self.steering.allowed() * _NEAR_MISS:
-                self.merged_in_vain.add(move.key)
-        if trial and base.rejected and base in self.trials:
-            self.trials.remove(base)
+        if trial := self._enter(network, f"round {number + 1} ({move.title or _widths(network)})"):
+            trial.key, self.made[move.key] = move.key, trial
+            trial.near_miss &= move.error > 0
+            self.steering.learn(move.error, trial.divergence - _LASTING * base.divergence)
         return True
+
+    def _further(self, trial: Trial) -> Move:
+        kept = min(trial.cost / self.contest.cost(self.contest.best.candidate), 0.99)
+        return Move(trial.key, lambda: copy.deepcopy(trial.network), kept, title="trained further")
 
     def _enter(self, network: Network, made_by: str) -> Trial | None:
         began = time.monotonic()
@@ -141,13 +121,14 @@ class Descent:
         self.judging = time.monotonic() - began
         if outcome is None:
             return None
+        self.steering.observe(outcome.mark, outcome.accepted)
         if network is self.original:
             if outcome.accepted is False:  # int8 alone spends the budget
                 self.contest.precision = "float"
             return None
-        self.steering.observe(outcome.mark, outcome.accepted)
+        near_miss = outcome.accepted is False and outcome.mark.drop < self.options.max_drop
         self.trials.append(
-            Trial(network, made_by, outcome.cost, outcome.mark.divergence, outcome.accepted is False)
+            Trial(network, outcome.cost, outcome.mark.divergence, bool(outcome.accepted), near_miss)
         )
         return self.trials[-1]
 
@@ -231,9 +212,9 @@ class Descent:
 
         moves, before = [], total(network)
         for name in pooled_convolutions(network):
-            if name in self.options.selection and name not in self.merged_in_vain:
-                merged = merge_pool(network, name)
-                moves.append(Move(name, lambda merged=merged: merged, total(merged) / before))  # type: ignore[misc]
+            if name in self.options.selection and name not in self.made:
+                merge = functools.partial(merge_pool, network, name)
+                moves.append(Move(name, merge, total(merge()) / before, title=f"{name} strides"))
         return sorted((move for move in moves if move.kept < 0.9), key=lambda move: move.kept)[:1]
 
     def _scout(self, moves: list[Move], base: Trial, end: float) -> tuple[Move, Network]:
@@ -245,7 +226,7 @@ class Descent:
         for move, network in zip(moves, networks, strict=True):
             self._train(network, seconds, len(self.trials))
             divergence = exam.mark(predict(network, exam.source, self.options.output)).divergence
-            prices.append(max(divergence - 0.9 * base.divergence, 0) / -math.log(move.kept))
+            prices.append(max(divergence - _LASTING * base.divergence, 0) / -math.log(move.kept))
         best = prices.index(min(prices))
         return moves[best], networks[best]
 
@@ -253,12 +234,14 @@ class Descent:
         if seconds <= 0:
             return
         source, began = self.contest.training, time.monotonic()
+        classifies = self.contest.selection.task.classifies
         history = distill(
             network,
             self.teacher,
             source,
             seconds=seconds,
-            **({} if self.contest.selection.task.classifies else {"loss": mse_loss, "label_weight": 0}),
+            loss=None if classifies else mse_loss,
+            label_weight=None if classifies else 0,
             features=not self.relearns,  # they guide a short recovery, but tie a long one to the original
             output=self.options.output,
             seed=self.options.seed + seed,
@@ -270,9 +253,5 @@ class Descent:
 
 
 def _widths(network: Network) -> str:
-    widths = [
-        len(layer.weight)
-        for layer in network.modules()
-        if getattr(getattr(layer, "weight", None), "ndim", 0) > 1
-    ]
+    widths = [widths_of(layer)[1] for layer in network.modules() if isinstance(layer, WEIGHTED)]
     return "-".join(map(str, widths)) if len(widths) <= 6 else f"{len(widths)} layers"

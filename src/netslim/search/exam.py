@@ -47,8 +47,8 @@ class Exam:
             self.task.classifies = False
         if not (self.task.classifies or metric):
             raise NetslimError(
-                f"max_drop counts points of accuracy, but there are {self.task.shapes}, which are not classes. "
-                "Pass metric=, a function of (outputs, labels) for which higher is better."
+                f"max_drop counts points of accuracy, but there are {self.task.shapes}, which are not "
+                "classes. Pass metric=, a function of (outputs, labels) for which higher is better."
             )
         answers = reference.argmax(self.task.axis) if self.task.classifies else reference
         self.labels = answers if labels is None else labels

@@ -21,7 +21,7 @@ from netslim.training.recipe import METRICS, check_choice, check_number
 _MOST_HELD_OUT = 12_000
 _LEAST_HELD_OUT = 6
 _SELECTION_SHARE = 0.3
-_SCORING_SHARE = 0.04  # of the time, for one pass of the original over the held-out samples
+_SCORING_SHARE = 0.05  # of the time, for one pass of the original over the held-out samples
 _MOST_OUTPUT_BYTES = 2**29
 
 
@@ -42,14 +42,14 @@ class Options:
     def __post_init__(self) -> None:
         check_number("max_drop", self.max_drop, "a number of points from 0", lambda value: value >= 0)
         check_number("minutes", self.minutes, "a number above 0", lambda value: value > 0)
-        for name, least in (("batch_size", 1), ("threads", 1), ("seed", 0)):
-            value = getattr(self, name)
+        for name in ("batch_size", "threads"):
             check_number(
                 name,
-                value,
-                f"a whole number from {least}",
-                lambda n, least=least: isinstance(n, Integral) and n >= least,
-            )  # type: ignore[misc]
+                getattr(self, name),
+                "a whole number from 1",
+                lambda n: isinstance(n, Integral) and n > 0,
+            )
+        check_number("seed", self.seed, "a whole number from 0", lambda n: isinstance(n, Integral) and n >= 0)
         check_choice("objective", self.objective, ("latency", "size"))
         check_choice("metric", self.metric, METRICS)
 
@@ -87,11 +87,12 @@ def read(
 
 def exams(model: nn.Module, held_out: Source, options: Options, deadline: Deadline) -> tuple[Exam, Exam]:
     """Separate samples to steer the search and to confirm its files, as many as there is time to score."""
-    trial = held_out.sample(32)
-    predict(model, trial.sample(2), options.output)  # the first call is slow
-    began = time.perf_counter()
-    outputs = predict(model, trial, options.output)
-    affordable = _SCORING_SHARE * deadline.seconds * len(trial) / (time.perf_counter() - began)
+    for size in (2, 16, 128, 1024):  # until the call's fixed costs no longer hide the pace
+        began = time.perf_counter()
+        outputs = predict(model, held_out.sample(size), options.output)
+        if (seconds := time.perf_counter() - began) > 0.25 and size > 2:
+            break
+    affordable = _SCORING_SHARE * deadline.seconds * len(outputs) / seconds
     count = min(max(affordable, 300), _MOST_OUTPUT_BYTES // outputs[0].nbytes)
     if count < len(held_out):
         held_out = held_out.sample(max(int(count), _LEAST_HELD_OUT), options.seed)

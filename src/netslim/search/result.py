@@ -69,7 +69,7 @@ class Result(Record):
 
         def row(name: str, key: str, text: Any, word: str) -> tuple[str, ...]:
             a, b = getattr(old, key), getattr(new, key)
-            return name, text(a), text(b), f"{a / b:.2f}x {word}" if b else ""
+            return name, text(a), text(b), f"{a / b:.2f}x {word}" if a > b > 0 else "" if a == b else "more"
 
         return [
             ("", "Before", "After", "Change"),
@@ -85,8 +85,8 @@ class Result(Record):
     def notes(self) -> list[str]:
         drop, half = self.after.drop or 0.0, 1.96 * (self.after.drop_error or 0.0)
         lines = [
-            f"Drop {drop:.2f} points (95% interval {drop - half:.2f} to {drop + half:.2f}, budget {self.max_drop:g}) "
-            f"on {self.samples['confirmation']:,} held-out samples.",
+            f"Drop {drop:.2f} points (95% interval {drop - half:.2f} to {drop + half:.2f}, "
+            f"budget {self.max_drop:g}) on {self.samples['confirmation']:,} held-out samples.",
             f"Timed in {self.target} at batch {self.batch_size}, threads {self.threads}, on {self.cpu}.",
         ]
         if self.after is self.before:

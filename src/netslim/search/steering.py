@@ -34,10 +34,8 @@ class Steering:
         )
         # slope * d + spread * sqrt(d) = max_drop
         root = (math.sqrt(spread**2 + 4 * slope * self.max_drop) - spread) / (2 * slope)
-        ceiling = (
-            self.failed * 0.85 if self.failed * 0.85 > self.passed else math.sqrt(self.passed * self.failed)
-        )
-        return min(max(root**2, self.passed * 1.1), ceiling)
+        ceiling = math.sqrt(self.failed * max(min(self.passed, self.failed), self.failed / 2))  # bisection
+        return min(max(root**2, self.passed * 1.25), ceiling)
 
     def observe(self, mark: Mark, accepted: bool | None) -> None:
         """`mark` is from the selection samples. Of the confirmation, only the verdict is known here."""

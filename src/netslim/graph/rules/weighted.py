@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from netslim.graph.plan import Analysis
     from netslim.graph.rewrite import Builder
 
+# A carrier makes an even width odd, and ONNX Runtime then leaves its blocked kernels, at a cost of a third.
+# So wide layers keep a few more constants.
+_WIDE, _BLOCK = 32, 4
+
 
 def rule(node: fx.Node, analysis: "Analysis") -> Rule | None:
     layer = analysis.network.part(node) if node.op == "call_module" else None
@@ -58,7 +62,7 @@ class Weighted(Rule):
                 f"each group of {self.title} needs equally many, and one to carry constants past its padding"
             )
         if self.padded:
-            return f"one carries the constants past the padding of {self.title}"
+            return f"they carry the constants past the padding of {self.title}"
         return f"{self.title} needs at least one input"
 
     @property
@@ -94,11 +98,14 @@ class Weighted(Rule):
         inputs, padded = self._shared_inputs()
         read = (self.reads & rows[:, :, None]).any(1)  # (G, C)
         columns = read & np.isnan(inputs)
+        multiple = 1
         if padded:
             strength = np.abs(np.nan_to_num(inputs)) * read
             carried = np.flatnonzero(strength.any(1))
             columns[carried, strength[carried].argmax(1)] = True
-        columns = _evened(columns, used, np.isnan(inputs))
+            if len(carried) and self.groups == 1 and columns.sum() > _WIDE:
+                multiple = _BLOCK
+        columns = _evened(columns, used, np.isnan(inputs), multiple)
         keep = narrowed({self.axis: np.flatnonzero(rows)}, shape(self.node))
         return Step(keep, [(self.source, {self.axis: np.flatnonzero(columns)})])
 
@@ -177,11 +184,13 @@ class Weighted(Rule):
         return {**tensors, "in_channels": len(columns), "out_channels": len(rows), "groups": len(groups)}
 
 
-def _evened(chosen: Any, used: Any, preferred: Any) -> Any:
+def _evened(chosen: Any, used: Any, preferred: Any, multiple: int = 1) -> Any:
     """Add to `chosen` (G, N) until every `used` group has equally many, and at least one."""
     order = np.argsort(-(2 * chosen.astype(int) + preferred), axis=1, kind="stable")
     evened = np.zeros_like(chosen)
-    np.put_along_axis(evened, order[:, : max(chosen.sum(1).max(), 1)], True, axis=1)
+    np.put_along_axis(
+        evened, order[:, : math.ceil(max(chosen.sum(1).max(), 1) / multiple) * multiple], True, axis=1
+    )
     return evened & used[:, None]
 
 
