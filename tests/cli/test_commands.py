@@ -15,6 +15,7 @@ from PIL import Image
 
 import netslim
 from netslim.cli import main
+from netslim.cli.demo import demo
 
 CODE = """
 from torch import nn
@@ -99,6 +100,11 @@ def test_compress_keeps_the_preprocessing_with_the_file():
     result = run("compress a.pt2 --data set.npz --max-drop 20 --minutes 0.08 --out small --no-progress")
     assert result["preprocessing"]["classes"][1] == "Trouser"
     assert run(f"evaluate {result['path']} --data set.npz")["top1"] > 30
+
+
+def test_the_demo_ends_with_a_file_that_runs():
+    result = demo("demo", seconds=4)
+    assert netslim.load(result.path)(torch.zeros(3, 1, 28, 28)).shape == (3, 10)
 
 
 def test_sweep():

@@ -1,6 +1,7 @@
 """Data in memory: every usual form gives the inputs and labels that clean data gives."""
 
 import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 from torchvision import transforms
 
-from netslim import NetslimError, export, load
+from netslim import NetslimError, export, load, train
 from netslim.data import as_source, check
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 10, 8, 3), dtype=np.uint8)
@@ -210,3 +211,9 @@ def test_bad_data_gets_one_line(data, message):
         check(model, as_source(data, model=model))
     assert "\n" not in str(caught.value)
     assert model.training
+
+
+def test_a_layer_called_preprocessing_is_left_alone():
+    model = nn.Sequential(OrderedDict(preprocessing=nn.Flatten(), head=nn.Linear(240, 4)))
+    train(model, (PIXELS, LABELS), epochs=1, progress=False)
+    assert isinstance(model.preprocessing, nn.Flatten)

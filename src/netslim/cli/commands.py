@@ -12,7 +12,7 @@ from netslim.cli.demo import demo
 from netslim.cli.options import INPUTS
 from netslim.cli.records import Change, Exported, Facts, Written
 from netslim.cli.values import Code
-from netslim.data import as_source
+from netslim.data import as_source, record_of, remember
 from netslim.display import Record
 from netslim.events import EventSSM, store
 from netslim.events.model import NAME
@@ -108,7 +108,7 @@ def _prune(options: Options) -> Record:
     path = _destination(model, options.pop("out", None), "pruned")
     if "data" in options:
         options["data"] = as_source(options["data"], model=model, transform=options.pop("transform", None))
-        model.preprocessing = options["data"].preprocessing
+        remember(model, options["data"].preprocessing)
     example = models.example_for(model, options.pop("example", options.get("data")))
     return _reshaped(model, api.prune(model, example=example, **options), example, path)
 
@@ -135,7 +135,7 @@ def _evaluate(options: Options) -> Record:
 def _benchmark(options: Options) -> Record:
     load = _loader(options)
     loaded = {name: load(name) for name in options.pop("models")}
-    described = max(loaded.values(), key=lambda model: bool(getattr(model, "preprocessing", None)))
+    described = max(loaded.values(), key=lambda model: bool(record_of(model)))
     example = models.example_for(described, options.pop("example", None), options.pop("batch_size", None))
     return api.benchmark(loaded, example, **options)
 
@@ -160,7 +160,7 @@ def _load(options: Options) -> Record:
         facts |= {"bytes": model.size, "inputs": ", ".join(map(str, model.inputs))}
     else:
         facts["parameters"] = count_parameters(model)
-    record = Facts(facts | {"preprocessing": getattr(model, "preprocessing", None) or {}})
+    record = Facts(facts | {"preprocessing": record_of(model)})
     if "out" not in options:
         return record
     path = _destination(model, options["out"], "model")

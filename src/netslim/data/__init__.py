@@ -2,7 +2,18 @@
 
 from netslim.data.collate import tokenizer
 from netslim.data.intake import as_source
+from netslim.data.probe import record_of, remember
 from netslim.data.source import Batch, Indices, Preprocessing, Source
 from netslim.data.validate import check
 
-__all__ = ["Batch", "Indices", "Preprocessing", "Source", "as_source", "check", "tokenizer"]
+__all__ = [
+    "Batch",
+    "Indices",
+    "Preprocessing",
+    "Source",
+    "as_source",
+    "check",
+    "record_of",
+    "remember",
+    "tokenizer",
+]

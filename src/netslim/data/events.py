@@ -15,6 +15,7 @@ from netslim.data import paths, probe
 from netslim.data.events_files import NMNIST_SUFFIXES, read_recording
 from netslim.data.events_source import MICROSECONDS, Events, EventSource, Layout, fields_of, pack, unpack
 from netslim.data.labels import read_labels, some
+from netslim.data.probe import record_of
 from netslim.data.source import Batch, Indices, Mapped, Source, View, as_index
 from netslim.data.transforms import repeats
 from netslim.errors import NetslimError
@@ -52,7 +53,7 @@ def read_events(
 
 
 def takes_events(model: Any) -> bool:
-    return "events" in (getattr(model, "preprocessing", None) or {})
+    return "events" in record_of(model)
 
 
 def for_model(data: Any, model: Any, split: str, transform: Any, learning: bool) -> Source:

@@ -17,6 +17,7 @@ from netslim.data import events, images, paths, probe, splits
 from netslim.data.arrays import Arrays, as_tensors
 from netslim.data.collate import Collate
 from netslim.data.datasets import Cached, Indexed, Listed, Stream, is_batch, unbatch
+from netslim.data.events_source import EventSource
 from netslim.data.labels import read_labels, vocabulary
 from netslim.data.prepare import prepare, refuse_nan
 from netslim.data.source import Batch, Raw, Source
@@ -44,6 +45,8 @@ def as_source(
     name = "the data"
     if isinstance(data, str | os.PathLike):
         data, name = paths.read(data, split)
+        if isinstance(data, EventSource) and "size" in probe.record_of(model):
+            raise NetslimError(f"{name} holds events, and the model takes images. Use an Event-SSM.")
     elif isinstance(data, Mapping) and data and all(splits.named(str(key)) for key in data):
         data = splits.choose({splits.named(str(key)): part for key, part in data.items()}, split, name)[1]
     if isinstance(data, Source):

@@ -49,6 +49,12 @@ def record_of(model: Any) -> dict[str, Any]:
     return next((dict(record) for record in found if isinstance(record, dict)), {})
 
 
+def remember(model: Any, record: dict[str, Any]) -> None:
+    """Keep `record` as the model's `preprocessing`, unless its author gave that name to something else."""
+    if record and isinstance(getattr(model, "preprocessing", None) or {}, dict):
+        model.preprocessing = record
+
+
 def _parameters(model: Any) -> list[inspect.Parameter]:
     model = _unwrapped(model)
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from netslim.data import Source, as_source, check
+from netslim.data import Source, as_source, check, remember
 from netslim.errors import NetslimError
 from netslim.training.clock import Clock
 from netslim.training.fitting import fit
@@ -51,8 +51,7 @@ def read(
     """The checked training and validation sets. The model remembers their class names and pixel scale."""
     source = as_source(data, transform=transform, model=model, learning=True)
     earlier = getattr(model, "preprocessing", None)
-    if source.preprocessing:
-        model.preprocessing = source.preprocessing  # type: ignore[assignment]
+    remember(model, source.preprocessing)
     try:
         _check(model, source, recipe)
         if isinstance(validation, Real):
