@@ -32,12 +32,12 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, so the verbs load on first use and `netslim --help` never pays.
-    if name == "events":
-        return importlib.import_module("netslim.events")
+    if name in ("events", "pruning"):
+        return importlib.import_module(f"netslim.{name}")
     if name in __all__:
         return getattr(importlib.import_module("netslim.api"), name)
     raise AttributeError(f"module 'netslim' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "events"]
+    return [*__all__, "events", "pruning"]

@@ -53,7 +53,7 @@ def regression_of(x, y=None, weights=None):
 def test_batched_float32_moments_survive_a_large_mean():
     x, y, weights = torch.randn(900, 250) + 1000, torch.randn(900, 3), torch.rand(900)
     found = regression_of(x, y, weights)
-    expected = torch.cov(torch.cat([x, y], 1).double().T, correction=0, aweights=weights.double())
+    expected = torch.cov(torch.cat([x, y], 1).double().T, correction=0, aweights=weights.double()).float()
     torch.testing.assert_close(
         found.hessian[0] - found.damping[0].diag(), expected[:250, :250], atol=1e-5, rtol=0
     )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 
+import netslim
 from netslim import NetslimError
 from netslim.calls import call, pick
 from netslim.pruning import (
@@ -96,6 +97,25 @@ def test_pruning_again_keeps_earlier_zeros(models, criterion):
     second = prune(first, x, {"0": 0.75}, pattern="weights", criterion=criterion)
     assert zeros(second[0].weight) == 0.75 and not second[0].weight[first[0].weight == 0].any()
     assert torch.equal(masks_of(second)["2.weight"], masks_of(first)["2.weight"])
+
+
+@pytest.mark.parametrize("shrink", [True, False])
+def test_removing_channels_keeps_the_masks_of_what_stays(models, shrink):
+    model, x = models("mlp")
+    sparse = prune(model, x, 0.5, pattern="weights")
+    small = prune(sparse, x, {"0": 0.25}, shrink=shrink)
+    assert error(small, sparse, x) < 0.1 * float(model(x).detach().var(0).mean())
+    own_loop(small, x)
+    assert torch.equal(make_permanent(small)[4].weight == 0, sparse[4].weight == 0)
+
+
+def test_masks_come_back_from_a_pt2_unless_made_permanent(models, tmp_path):
+    model, x = models("mlp")
+    masked = prune(model, amount=0.75, pattern="weights")
+    loaded = netslim.load(netslim.export(masked, x[:2], tmp_path / "masked.pt2"))
+    own_loop(loaded, x)
+    assert torch.equal(make_permanent(loaded)[0].weight == 0, masked[0].weight == 0)
+    assert not masks_of(netslim.load(netslim.export(loaded, x[:2], tmp_path / "plain.pt2")))
 
 
 def test_a_model_that_cannot_be_captured_is_repaired_layer_by_layer(models):

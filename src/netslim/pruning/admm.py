@@ -12,7 +12,7 @@ from torch import Tensor
 
 _WORK = 3e11  # multiply-accumulates to spend on a layer, within these numbers of steps:
 _MIN_STEPS, _MAX_STEPS = 24, 100
-_FIRST_PENALTY, _LAST_PENALTY, _POLISH_PENALTY = 0.02, 3.0, 0.3
+_FIRST_PENALTY, _LAST_PENALTY, _POLISH_PENALTY = 0.05, 1.0, 0.3
 
 
 class Sparsifier:
@@ -22,6 +22,7 @@ class Sparsifier:
         across, h_values, self._h_vectors = _spectrum(hessian)
         down, g_values, self._g_vectors = _spectrum(metric)
         self._mix = torch.mul if metric.shape[-1] == 1 else torch.matmul  # 1 x 1 stands for the identity
+        self._dtype = target.dtype
         self._scale = down[:, :, None] * across[:, None]
         self._curvature = g_values[:, :, None] * h_values[:, None]
         self._dense = target.to(self._scale) * self._scale
@@ -44,7 +45,7 @@ class Sparsifier:
                 mask = keep(proposal.abs())
             sparse = proposal * mask
             dual += penalty * (free - sparse)
-        return (sparse / self._scale).double(), mask
+        return (sparse / self._scale).to(self._dtype), mask
 
     def _rotated(self, weight: Tensor) -> Tensor:
         return self._mix(self._g_vectors.mT, weight) @ self._h_vectors

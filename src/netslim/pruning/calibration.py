@@ -9,8 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -30,10 +29,8 @@ _BUDGET_MACS = 6e10  # small models can afford more samples, and their dense lay
 _MIN_SAMPLES, _MAX_SAMPLES = 512, 8192
 _ROWS_PER_FEATURE, _MIN_ROWS, _MAX_ROWS = 32, 12_000, 32_000
 _METRIC_ROWS = 4096
-_METRIC_SHRINK = 0.3
-_POWER = 1.0
-_MARGIN = 0.5
-_PROBE_SHARE = 1 / 3
+_METRIC_SHRINK = 0.3  # towards its diagonal: few gradients leave it of low rank
+_PROBE_SHARE = 0.4
 
 Effect = Callable[[Tensor, Tensor], Tensor]
 """From a layer's input and output to the change in that output."""
@@ -140,8 +137,7 @@ class Calibration:
         )
         values = sum(torch.Size(cost.shape).numel() for cost in self.costs.values()) + 1
         size = max(min(max(2**25 // values, min(2**28 // values, 8)), 256, len(source) // 6), 1)
-        lengths = getattr(source, "lengths", None)
-        order = None if lengths is None else torch.as_tensor(lengths).argsort()
+        order = None if (lengths := source.lengths) is None else lengths.argsort(stable=True)
         batches, held = [], 0
         for start, batch in zip(range(0, len(source), size), source.batches(size, order), strict=False):
             batches.append(Sample(batch.inputs, min(size, len(source) - start)))
@@ -150,7 +146,7 @@ class Calibration:
                 break
         return [batches[index] for index in torch.randperm(len(batches))]
 
-    def _take(self, count: int, until: float | None) -> Any:
+    def _take(self, count: int, until: float | None) -> Iterator[Sample]:
         for taken in range(count):
             if taken and until is not None and time.monotonic() > until:
                 return
@@ -162,7 +158,8 @@ class Calibration:
     ) -> None:
         matrix = self.matrices[name]
         gradient = matrix.rows(gradient).float()
-        importance = torch.linalg.vector_norm(gradient, dim=1) ** _POWER
+        # The square would be exact to first order, but would let a few borderline samples decide.
+        importance = torch.linalg.vector_norm(gradient, dim=1).sqrt()
         if not (importance.sum() + x.sum(dtype=torch.float32)).isfinite():
             raise NetslimError(
                 f"Layer {name} meets NaN or infinity on the calibration data. "
@@ -232,7 +229,7 @@ class Calibration:
             best = F.one_hot(outputs.argmax(1), outputs.shape[1])
             noisy = outputs.detach() - torch.empty_like(outputs).exponential_().log()
             rival = F.one_hot(noisy.masked_fill(best.bool(), -torch.inf).argmax(1), outputs.shape[1])
-            direction = direction * (1 - _MARGIN) ** 0.5 + (best - rival) * (_MARGIN / 2) ** 0.5
+            direction = direction / 2**0.5 + (best - rival) / 2
         finite = outputs.nan_to_num(0, 0, 0)
         spread = self._spreads.setdefault(index, float(finite.detach().std(correction=0)) or 1.0)
         return (finite * direction).sum() / spread

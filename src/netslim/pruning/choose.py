@@ -94,8 +94,8 @@ class _Plan:
                         cut = self.cuts[name].setdefault(layer, np.zeros((len(counts), 2), int))
                         cut[:, side] = np.append(0, lost.numpy())[counts]
             for layer in curve.group.writers.keys() - curve.group.readers.keys():
-                if layer in self.cuts[name] and self.layers[layer].groups == self.layers[layer].inputs > 1:
-                    cut = self.cuts[name][layer]  # a depthwise layer loses its inputs with its outputs
+                if layer in self.cuts[name] and self.layers[layer].groups > 1:
+                    cut = self.cuts[name][layer]  # a grouped layer loses its inputs with its outputs
                     cut[:, 0] = cut[:, 1] * self.layers[layer].inputs // self.layers[layer].outputs
         droppable = survey.blocks if math.isfinite(block_bias) else {}
         self.block_errors = {name: survey.block_errors[name] * block_bias for name in droppable}

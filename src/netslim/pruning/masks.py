@@ -5,7 +5,7 @@ whose weight is read without calling them, such as those inside `nn.MultiheadAtt
 """
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -86,10 +86,12 @@ def attach(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
         _refresh(model)
 
 
-def reattach(model: nn.Module) -> nn.Module:
-    """Give a model that was saved with its masks baked in those masks back, from its zeros."""
-    held = dict(model.named_parameters())
-    attach(model, {path: held[path] != 0 for path in getattr(model, MASKED, ()) if path in held})
+@torch.enable_grad()
+def reattach(model: nn.Module, paths: Iterable[str] | None = None) -> nn.Module:
+    """Give a model whose masks were baked in, as by saving, those masks back from its zeros."""
+    held = dict(model.named_parameters(remove_duplicate=False))
+    paths = getattr(model, MASKED, ()) if paths is None else paths
+    attach(model, {path: held[path] != 0 for path in paths if path in held and not held[path].all()})
     return model
 
 

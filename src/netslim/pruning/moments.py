@@ -6,7 +6,7 @@ from torch import Tensor
 _PENDING_ROWS = 2048  # fewer rows than this leave a product waiting on memory
 _STRIP = 192
 _MIN_DAMPING = 1e-4
-_SCARCITY_DAMPING = 0.2
+_SCARCITY_DAMPING = 0.5
 
 
 class Moments:
@@ -69,7 +69,7 @@ class Moments:
 
 
 class Regression:
-    """Minimise `E|W x + b - y|^2 + sum_j damping_j |W_j - prior_j|^2`, in float64.
+    """Minimise `E|W x + b - y|^2 + sum_j damping_j |W_j - prior_j|^2`.
 
     The pull towards the prior grows as samples become scarce. It makes singular statistics harmless:
     what the data says nothing about stays as it was.
@@ -77,7 +77,7 @@ class Regression:
 
     def __init__(self, gram: Tensor, cross: Tensor, x_mean: Tensor, y_mean: Tensor, samples: float) -> None:
         variance = gram.diagonal(dim1=-2, dim2=-1).clamp(min=0)
-        typical = variance.mean(-1, keepdim=True) + 1e-6 * x_mean.square().mean(-1, keepdim=True) + 1e-20
+        typical = variance.mean(-1, keepdim=True) + 1e-6 * x_mean.square().mean(-1, keepdim=True) + 1e-12
         self.damping = (_MIN_DAMPING + _SCARCITY_DAMPING * gram.shape[-1] / samples) * (
             variance + 0.1 * typical
         )
@@ -95,8 +95,13 @@ class Regression:
 
 
 def precise(tensor: Tensor) -> Tensor:
-    """A float64 copy, on the tensor's device unless that has no float64."""
-    return tensor.to("cpu" if tensor.device.type == "mps" else tensor.device).to(torch.float64, copy=True)
+    """A copy to solve with. Damping bounds condition numbers near 1e5, so float32 will do on a CPU.
+
+    CUDA may be set to multiply float32 with 10 bits, and MPS lacks some factorizations.
+    """
+    return tensor.to(
+        *((tensor.device, torch.float64) if tensor.is_cuda else ("cpu", torch.float32)), copy=True
+    )
 
 
 def draw_rows(importance: Tensor, count: float) -> tuple[Tensor, Tensor]:
@@ -107,7 +112,7 @@ def draw_rows(importance: Tensor, count: float) -> tuple[Tensor, Tensor]:
     if count >= importance.count_nonzero():
         rows = importance.nonzero()[:, 0]
         return rows, importance[rows]
-    chance = (importance.double() * (count / importance.sum())).clamp_(max=1)
+    chance = (importance.cpu().double() * (count / float(importance.sum()))).clamp_(max=1)
     marks = (chance.cumsum(0) + torch.rand(())).floor_()
     rows = marks.diff(prepend=marks.new_zeros(1)).nonzero()[:, 0]
-    return rows, (importance[rows] / chance[rows]).float()
+    return rows.to(importance.device), importance[rows] / chance[rows].to(importance)

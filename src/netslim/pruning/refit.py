@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from netslim.calls import tensors
+from netslim.calls import rebatch, tensors
 from netslim.graph import Network, shape
 from netslim.graph.blocks import calls_by_layer, is_sum
 from netslim.graph.cost import BATCH_NORMS
@@ -24,8 +24,8 @@ from netslim.pruning.moments import Moments, Regression, precise
 STATE_BYTES = 3 * 2**29
 _NORM_VALUES, _NORM_SAMPLES = 8192, 128  # enough to estimate a batch norm's statistics
 
-Solver = Callable[[str, Regression, Tensor], Tensor]
-"""From a layer's name, its regression and the best dense weight to the weight that it gets."""
+Solver = Callable[[str, Regression, Tensor, Tensor], Tensor]
+"""From a layer's name, its regression, its best dense weight and its old one to the weight that it gets."""
 
 
 def norm_behind(model: nn.Module, name: str, calls: Mapping[str, list[fx.Node]]) -> Any:
@@ -91,10 +91,9 @@ class Refit:
         stops = sorted((self.calls[name][0] for name in layers), key=walk.position.__getitem__)
         norms = filter(None, (norm_behind(pruned, name, self.calls) for name in layers))
         statistics = [_NormStatistics(norm) for norm in norms if norm.affine]
-        if stops:
-            for done, (node, states) in enumerate(walk.through(stops, batches)):
-                self._fit(pruned, node, layers[str(node.target)], states, solver)
-                update((done + 1) / len(stops))
+        for done, (node, states) in enumerate(walk.through(stops, batches)):
+            self._fit(pruned, node, layers[str(node.target)], states, solver)
+            update((done + 1) / len(stops))
         for norm in statistics:
             norm.adopt()
 
@@ -109,9 +108,7 @@ class Refit:
         name = str(node.target)
         matrix = Matrix(pruned.get_submodule(name))
         weight, source = matrix.weight().float(), node.all_input_nodes[0]
-        mask = matrix.per_feature(torch.ones(matrix.inputs, dtype=torch.bool) if live is None else live)
-        mask = mask.to(weight.device)
-        used = slice(None) if mask.all() else mask.any(0).nonzero()[:, 0]
+        used = slice(None) if live is None else matrix.per_feature(live).any(0).nonzero()[:, 0]
         prior = weight[..., used]
         shortcut, gain = self._shortcut(node)
         moments = Moments()
@@ -119,21 +116,18 @@ class Refit:
             rows, weights = state.batch.rows[name]
             y = state.dense[node]
             x = matrix.patches(state.pruned[source], y, rows)[..., used].float()
-            if matrix.parts > 1:
-                x *= mask[:, None, used]
             target = matrix.rows(y)[rows].float()
             if matrix.layer.bias is not None:
                 target -= matrix.layer.bias
-            if shortcut in state.pruned and state.dense[shortcut].shape == state.pruned[shortcut].shape:
-                target += gain * (
-                    matrix.rows(state.dense[shortcut])[rows] - matrix.rows(state.pruned[shortcut])[rows]
-                )
+            if shortcut in state.pruned and state.dense[shortcut].shape == y.shape:
+                carried = state.pruned[shortcut]  # a scalar zero, if it is a dropped branch
+                carried = matrix.rows(carried)[rows] if carried.dim() else carried
+                target += gain * (matrix.rows(state.dense[shortcut])[rows] - carried)
             moments.add(x, weights, target.view(len(rows), matrix.parts, -1).transpose(0, 1) - x @ prior.mT)
         regression = moments.regression(self.centred(name))
         best = precise(prior) + regression.correction()
-        fitted, x_mean = torch.zeros_like(precise(weight)), regression.x_mean.new_zeros(mask.shape)
-        used = used if isinstance(used, slice) else used.to(fitted.device)
-        fitted[..., used] = solver(name, regression, best) if solver else best
+        fitted, x_mean = best.new_zeros(weight.shape), best.new_zeros(matrix.parts, matrix.features)
+        fitted[..., used] = solver(name, regression, best, precise(prior)) if solver else best
         x_mean[:, used] = regression.x_mean
         self.store(pruned, name, fitted, x_mean, regression.y_mean.flatten())
 
@@ -199,12 +193,12 @@ class _Walk:
         Large early activations leave some batches to join later; those layers have many rows a sample.
         """
         largest = max(batches, key=lambda batch: sum(tensor.nbytes for tensor in tensors(batch.inputs)))
-        state, start, counts = _State(largest), 0, []
+        state, start, counts = _State(Sample(rebatch(largest.inputs, 2), 2)), 0, []
         for node in stops:
             before = _bytes(self._run(self.dense, state, state.dense, start, self.position[node]))
             start = self.position[node] + 1
             after = _bytes(self._run(self.dense, state, state.dense, start - 1, start))
-            counts.append(max(STATE_BYTES // (before + after + 1), 1))
+            counts.append(max(2 * STATE_BYTES // ((before + after) * largest.size + 1), 1))
         return list(itertools.accumulate(counts[::-1], min))[::-1]
 
     def _advance(self, state: _State, stop: int) -> _State:

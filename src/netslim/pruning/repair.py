@@ -1,16 +1,18 @@
 """Carrying out a choice: zero what goes, repair what stays, and shrink."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, fx
 
 from netslim.graph import Network, shrink
+from netslim.pruning.admm import Sparsifier
 from netslim.pruning.choose import Choice
+from netslim.pruning.criteria import weight_path
 from netslim.pruning.eliminate import removal
 from netslim.pruning.matrix import Matrix
-from netslim.pruning.moments import precise
+from netslim.pruning.moments import Regression, precise
 from netslim.pruning.refit import Refit
 from netslim.pruning.survey import Survey
 
@@ -37,21 +39,36 @@ def removed_inputs(survey: Survey, choice: Choice) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def zeroed(survey: Survey, choice: Choice, effort: float, update: Callable[[float], None]) -> Network:
-    """A full-size copy in which nothing reads the removed units, and dropped branches give zero."""
+def zeroed(
+    survey: Survey,
+    choice: Choice,
+    effort: float,
+    update: Callable[[float], None],
+    masked: Collection[str] = (),
+) -> Network:
+    """A full-size copy in which nothing reads the removed units, and dropped branches give zero.
+
+    The weights named in `masked` keep their zeros.
+    """
+
+    def solve(name: str, regression: Regression, best: Tensor, old: Tensor) -> Tensor:
+        if weight_path(name) not in masked:
+            return best
+        return Sparsifier(best, regression.hessian, best.new_ones(len(best), 1, 1)).solve(lambda _: old != 0)[
+            0
+        ]
+
     pruned, refit, gone = copy.deepcopy(survey.network), survey.refit, removed_inputs(survey, choice)
     for name, mask in gone.items():
         matrix = Matrix(pruned.get_submodule(name))
         weight, columns = precise(matrix.weight()), matrix.per_feature(mask)
+        cut = weight.masked_fill(columns[:, None].to(weight.device), 0)
         if refit and name in refit.layers and not refit.sequential(name):
             regression = refit.regression(name)
-            refit.store(
-                pruned, name, weight + removal(regression.inverse(), weight, columns), regression.x_mean
-            )
+            best = weight + removal(regression.inverse(), weight, columns)
+            refit.store(pruned, name, solve(name, regression, best, cut), regression.x_mean)
         else:
-            matrix.layer.weight.copy_(
-                matrix.unfold(weight.masked_fill(columns[:, None].to(weight.device), 0))
-            )
+            matrix.layer.weight.copy_(matrix.unfold(cut))
     dropped = [survey.blocks[name] for name in choice.dropped]
     for block in dropped:
         for parameter in pruned.get_submodule(block.last).parameters(recurse=False):
@@ -62,7 +79,7 @@ def zeroed(survey: Survey, choice: Choice, effort: float, update: Callable[[floa
             name: ~gone[name] if name in gone else None for name in _disturbed(survey, refit, gone, idle)
         }
         batches = refit.calibration.batches
-        refit.run(pruned, layers, batches[: max(round(effort * len(batches)), 1)], idle, update=update)
+        refit.run(pruned, layers, batches[: max(round(effort * len(batches)), 1)], idle, solve, update)
     for name, parameter in pruned.named_parameters():
         parameter.requires_grad_(name not in survey.frozen)
     return pruned

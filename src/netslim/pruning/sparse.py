@@ -161,7 +161,7 @@ class SparsePruner:
         rest = {path: share for path, share in shares.items() if self.weights[path] not in fitted}
         masks = {path: self._keep(path, share, self._scores[path]) for path, share in rest.items()}
 
-        def solve(name: str, regression: Regression, target: Tensor) -> Tensor:
+        def solve(name: str, regression: Regression, target: Tensor, _old: Tensor) -> Tensor:
             matrix, path = calibration.matrices[name], weight_path(name)
 
             def keep(scores: Tensor) -> Tensor:
@@ -176,7 +176,7 @@ class SparsePruner:
         for name in fitted:
             if not refit.sequential(name):
                 regression, weight = refit.regression(name), precise(calibration.matrices[name].weight())
-                refit.store(pruned, name, solve(name, regression, weight), regression.x_mean)
+                refit.store(pruned, name, solve(name, regression, weight, weight), regression.x_mean)
         if layers := dict.fromkeys(filter(refit.sequential, fitted)):
             with progress("Repairing", 1.0, self.request.progress) as update:
                 refit.run(pruned, layers, calibration.batches, solver=solve, update=update)  # type: ignore[arg-type]

@@ -22,7 +22,7 @@ from netslim.pruning.criteria import (
     weight_path,
     weight_scores,
 )
-from netslim.pruning.masks import current
+from netslim.pruning.masks import current, masks_of, reattach
 from netslim.pruning.matrix import Matrix
 from netslim.pruning.ranking import keep_globally
 from netslim.pruning.repair import removed_inputs, zeroed
@@ -62,8 +62,10 @@ class StructuredPruner:
             shares = self._shares(amount)
             ranked, choice = self._ranked, self._by_amount(shares, amount)
         with progress("Repairing", 1.0, request.progress) as update:
-            pruned = zeroed(ranked, choice, 1.0, update)
-        return shrink(pruned, self.example) if request.shrink else self._masked(ranked, choice, pruned)
+            pruned = zeroed(ranked, choice, 1.0, update, earlier := list(masks_of(self.model)))
+        if not request.shrink:
+            return self._masked(ranked, choice, pruned)
+        return reattach(shrink(pruned, self.example), earlier)
 
     @functools.cached_property
     def _ranked(self) -> Survey:

@@ -21,7 +21,6 @@ from netslim.pruning.selection import Layers, Selection
 
 STRUCTURES = ("channels", "feedforward", "heads", "blocks")
 _PROBED_SHARES = (0.2, 0.5, 0.8)
-_CENTRE_BLOCKS = True
 
 
 @dataclasses.dataclass
@@ -174,8 +173,6 @@ def _curve(calibration: Calibration, group: Group, solved: dict[str, tuple[Tenso
         matrix, metric = calibration.matrices[name], calibration.metric(name)
         root, weight = torch.linalg.cholesky(metric), precise(matrix.weight()).mT
         weight = weight * root if metric.shape[-1] == 1 else weight @ root
-        if weight.shape[-1] > 2 * weight.shape[-2]:  # only W W' matters, and a square factor of it is smaller
-            weight = torch.linalg.qr(weight.mT, mode="r").R.mT
         parts = zip(matrix.per_feature(units), solved[name][0], weight, strict=True)
         readers += [Reader.of(*part) for part in parts if (part[0] >= 0).any()]
     order, added = eliminate(readers, group.size)
@@ -199,8 +196,6 @@ def _dropping(last: nn.Module) -> Effect:
 
     def effect(_x: Tensor, y: Tensor) -> Tensor:
         channels = y.dim() - 1 if isinstance(last, nn.Linear | nn.LayerNorm) else 1
-        if not _CENTRE_BLOCKS:
-            return -y
         return y.mean([axis for axis in range(y.dim()) if axis != channels], keepdim=True) - y
 
     return effect
