@@ -8,6 +8,7 @@ from torch import nn
 
 from netslim import graph, runtimes
 from netslim.calls import Output, seeded
+from netslim.data import record_of
 from netslim.files import PathLike
 from netslim.pruning.selection import Layers, Selection
 from netslim.runtimes.targets import record_path
@@ -116,7 +117,7 @@ def _finish(contest: Contest, parts: job.Data) -> Result:
         threads=options.threads,
         cpu=runtimes.cpu_name(),
         seconds=contest.deadline.elapsed(),
-        preprocessing=getattr(best.network, "preprocessing", {}),
+        preprocessing=record_of(best.network),
         candidates=contest.candidates,
     )
     contest.folder.publish(best.runner.path, result.to_dict())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -24,9 +23,7 @@ from netslim.search.result import Candidate, Precision
 from netslim.training import predict
 
 _GAIN = 0.99  # a new answer must cost less than this share of the old one; less is timing noise
-# After a rejection, a file is tested only if it is this much closer. Testing its likes again and again would
-# let one pass by luck.
-_CLOSER = 0.92
+_CLOSER = 0.92  # of a rejected file's divergence
 
 
 @dataclasses.dataclass
@@ -66,7 +63,7 @@ class Contest:
         self.candidates: list[Candidate] = []
         self._numbers = itertools.count()
         self._quantizing = 0.0  # seconds that it took last time
-        self._rejected = math.inf  # the divergence of the last file that failed its confirmation
+        self._rejected: Mark | None = None  # at selection, of the last file that failed its confirmation
         runner = self._export(original)
         ms = runtimes.benchmark(runner, self.example, options.threads, 0.3)["model"].ms
         layers = list(layer_costs(original, self.example).values())
@@ -129,18 +126,23 @@ class Contest:
         candidate.selection_drop, accepted = mark.drop, None
         if mark.drop - mark.error > budget:
             candidate.verdict, accepted = "over budget", False
-        elif improves and mark.divergence > _CLOSER * self._rejected:
+        elif improves and not self._beats_rejected(mark):
             candidate.verdict, accepted = "no closer to the original than a rejected file", False
         elif improves:
             final = self._mark(self.confirmation, entry.runner)
             candidate.score, candidate.drop, candidate.drop_error = final.score, final.drop, final.error
             accepted = final.bound <= budget
             candidate.verdict = "accepted" if accepted else "not confirmed within the budget"
-            self._rejected = self._rejected if accepted else mark.divergence
+            self._rejected = self._rejected if accepted else mark
         if accepted:
             self.best = entry
             self.folder.publish(entry.runner.path, {"after": dataclasses.asdict(candidate)})
         return Outcome(self.cost(candidate), mark, accepted)
+
+    def _beats_rejected(self, mark: Mark) -> bool:
+        """Whether a file is clearly unlike one that failed. Testing its likes would let one pass by luck."""
+        other = self._rejected
+        return not other or mark.divergence < _CLOSER * other.divergence or mark.bound < other.drop
 
     def _mark(self, exam: Exam, runner: Runner) -> Mark:
         wide = runtimes.open_file(runner.path)  # on all cores, unlike the deployment

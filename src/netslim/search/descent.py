@@ -27,6 +27,7 @@ _MOST_ROUNDS = 8
 _TRAINING_PER_OVERHEAD = {False: 4, True: 2}
 _DEEPEST_CUT = 0.35  # the least share of its cost that a network keeps in one round
 _MULTIPLE = 8
+_BLOCK_BIAS = 0.5  # later layers repair a dropped block about twice as well as the survey predicts
 _LASTING = 0.9  # the share of a network's divergence that is still there after the next round
 _RELEARNING_SAMPLES = 300_000  # about what a small network needs to be trained anew
 
@@ -188,13 +189,14 @@ class Descent:
 
     def _deepest(self, survey: Survey, cost: Cost, error: float) -> Choice:
         """The cheapest choice within this predicted error, or failing that the smallest step."""
+        choose = functools.partial(pruning.choose, survey, cost, multiple=_MULTIPLE, block_bias=_BLOCK_BIAS)
         low, high = _DEEPEST_CUT, 0.95
-        if (deepest := pruning.choose(survey, cost, low, _MULTIPLE)).error <= error:
+        if (deepest := choose(low)).error <= error:
             return deepest
-        choice = pruning.choose(survey, cost, high, _MULTIPLE)
+        choice = choose(high)
         for _ in range(5):
             keep = math.sqrt(low * high)
-            if (deeper := pruning.choose(survey, cost, keep, _MULTIPLE)).error <= error:
+            if (deeper := choose(keep)).error <= error:
                 high, choice = keep, deeper
             else:
                 low = keep

@@ -3,13 +3,13 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from torch import nn
 
 from netslim.calls import Output
-from netslim.data import Source, as_source, check
+from netslim.data import Source, as_source, check, remember
 from netslim.errors import NetslimError
 from netslim.pruning.selection import Selection
 from netslim.runtimes.targets import Runtime
@@ -17,6 +17,7 @@ from netslim.search.deadline import Deadline
 from netslim.search.exam import Exam
 from netslim.training import Metric, predict
 from netslim.training.recipe import METRICS, check_choice, check_number
+from netslim.training.recipe import _is_count as is_count
 
 _MOST_HELD_OUT = 12_000
 _LEAST_HELD_OUT = 6
@@ -43,13 +44,8 @@ class Options:
         check_number("max_drop", self.max_drop, "a number of points from 0", lambda value: value >= 0)
         check_number("minutes", self.minutes, "a number above 0", lambda value: value > 0)
         for name in ("batch_size", "threads"):
-            check_number(
-                name,
-                getattr(self, name),
-                "a whole number from 1",
-                lambda n: isinstance(n, Integral) and n > 0,
-            )
-        check_number("seed", self.seed, "a whole number from 0", lambda n: isinstance(n, Integral) and n >= 0)
+            check_number(name, getattr(self, name), "a whole number from 1", is_count)
+        check_number("seed", self.seed, "a whole number from 0", lambda value: is_count(value + 1))
         check_choice("objective", self.objective, ("latency", "size"))
         check_choice("metric", self.metric, METRICS)
 
@@ -68,8 +64,7 @@ def read(
     """The checked data. `model`, a private copy, takes on its class names and pixel scale."""
     source = as_source(data, transform=transform, model=model)
     check(model, source, options.output)
-    if source.preprocessing:
-        model.preprocessing = source.preprocessing  # type: ignore[assignment]
+    remember(model, source.preprocessing)
     shared = validation is None or isinstance(validation, Real)
     if shared:
         share = min(0.3, _MOST_HELD_OUT / len(source)) if validation is None else float(validation)
