@@ -210,6 +210,28 @@ def test_an_embedding_tied_to_the_head_keeps_its_width(net, same):
     assert small.head.weight is small.embed.weight
 
 
+def test_tensors_that_are_also_read_directly_stay_whole_and_tied(net, simplified):
+    def forward(m, x):
+        y = m.b(F.linear(m.a(x).tanh(), m.a.weight.t()))
+        return m.c(y) + m.b.bias.sum()
+
+    model = net(forward, a=nn.Linear(6, 4), b=nn.Linear(6, 5), c=nn.Linear(5, 2))
+    zero(model.a, [0])
+    unread(model.c, [1, 2])
+    assert simplified(model, *TOKENS).state_dict().keys() == model.state_dict().keys()
+
+
+def test_constants_pass_instance_norm_and_global_max_pooling(net, simplified):
+    def forward(m, x):
+        y = m.norm(m.a(x))
+        return m.b(F.adaptive_max_pool2d(y, 1) + y.max(2, keepdim=True).values)
+
+    model = net(forward, a=conv(3, 6), norm=nn.InstanceNorm2d(6, affine=True), b=conv(6, 2))
+    zero(model.a, [0, 4])
+    small = simplified(model, *IMAGES)
+    assert small.a.out_channels == len(small.norm.weight) == 4
+
+
 def by_hand(q, k, v):
     return (q @ k.transpose(-2, -1) / 2).softmax(-1) @ v
 

@@ -25,6 +25,13 @@ _CONVOLUTIONS = {
 def lift_layers(graph: fx.Graph, parts: dict[str, Any], state: dict[str, Any]) -> None:
     """Replace such operators by `call_module` nodes, and add their layers to `parts`."""
     constant = constant_values(parts)
+    plain = {
+        x
+        for n in graph.nodes
+        if operator_name(n) in _BUILDERS
+        for x in n.all_input_nodes
+        if x.op == "get_attr"
+    }
     for node in list(graph.nodes):
         name = operator_name(node)
         if name not in _BUILDERS or node.meta.get("mutable"):
@@ -35,6 +42,8 @@ def lift_layers(graph: fx.Graph, parts: dict[str, Any], state: dict[str, Any]) -
         fx.node.map_arg(arguments, held.append)
         if any(constant(source) is None for source in held):
             continue  # weights that depend on the input
+        if any(source not in plain and _origin(source) in plain for source in held):
+            continue  # computed from another layer's weight, and a layer of its own would untie them
         if name.endswith("_norm") and constant(data["input"]) is not None:
             continue  # it standardises a weight
         with torch.device("meta"):

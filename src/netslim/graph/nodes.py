@@ -20,6 +20,13 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     }
 
 
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes among the arguments, in order and with repeats."""
+    found: list[fx.Node] = []
+    fx.node.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
     index = list(named_arguments(node)).index(name)
     if index < len(node.args):

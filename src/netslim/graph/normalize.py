@@ -37,6 +37,8 @@ def normalize(graph: fx.Graph, parts: dict[str, Any]) -> list[str]:
                 node.target, node.args = aten.to.dtype, (node.args[0], spec(node).dtype)
             elif name in _SPLITS:
                 _split_to_slices(node)
+            elif name == "max" or name.startswith("adaptive_max_pool"):
+                _maximum_without_indices(node)
             elif name == "glu":
                 _glu_to_gate(node)
             elif name == "scaled_dot_product_attention":
@@ -92,6 +94,19 @@ def _split_to_slices(node: fx.Node) -> None:
             start = pieces[index].storage_offset() // pieces[index].stride(axis)
             piece = _slice(source, axis, start, pieces[index].shape[axis])
         user.replace_all_uses_with(piece)
+
+
+def _maximum_without_indices(node: fx.Node) -> None:
+    arguments, users = named_arguments(node), list(node.users)
+    if "count" not in node.meta or len(users) > 1 or users[0].args[1] != 0:
+        return
+    if "dim" in arguments:
+        call = node.args[0], [arguments["dim"]], arguments["keepdim"]
+    elif set(arguments["output_size"]) == {1}:
+        call = node.args[0], list(range(-len(arguments["output_size"]), 0)), True
+    else:
+        return
+    users[0].target, users[0].args = aten.amax.default, call
 
 
 def _glu_to_gate(node: fx.Node) -> None:

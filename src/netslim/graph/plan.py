@@ -23,11 +23,15 @@ class Analysis:
         self.network = network
         nodes = list(network.graph.nodes)
         self.constant = constant_values({str(n.target): network.part(n) for n in nodes if n.op == "get_attr"})
-        self.uses: dict[int, list[fx.Node]] = collections.defaultdict(list)
-        """The nodes that read each weight tensor, by its id."""
+        self._uses: dict[int, list[fx.Node]] = collections.defaultdict(list)
+        layers = {node.target: network.part(node) for node in nodes if node.op == "call_module"}
+        self._anchors: dict[fx.Node, int] = {}
         for node in nodes:
             if node.op in ("call_module", "get_attr"):
-                self.uses[id(anchor(network.part(node)))].append(node)
+                # Reading any of a layer's tensors directly counts as sharing its weight.
+                owner = layers.get(str(node.target).rpartition(".")[0]) if node.op == "get_attr" else None
+                self._anchors[node] = id(_weight_of(owner or network.part(node)))
+                self._uses[self._anchors[node]].append(node)
         self.rules: dict[fx.Node, Rule] = {}
         self._known: dict[fx.Node, Tensor] = {}
         self._ties: dict[Hashable, Index] = {}
@@ -55,7 +59,7 @@ class Analysis:
 
     def sharers(self, node: fx.Node) -> list[fx.Node]:
         """Every node that reads this layer's weight, itself included."""
-        return self.uses[id(anchor(self.network.part(node)))]
+        return self._uses[self._anchors[node]]
 
     def tie(self, node: fx.Node, index: Index) -> Index:
         """The union of what all users of a shared weight have asked for."""
@@ -112,7 +116,7 @@ class Analysis:
         return keep
 
 
-def anchor(part: Any) -> Any:
+def _weight_of(part: Any) -> Any:
     """What two nodes have in common if they share weights."""
     weight = getattr(part, "weight", None) if isinstance(part, nn.Module) else None
     return part if weight is None else weight

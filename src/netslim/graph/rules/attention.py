@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import named_arguments
+from netslim.graph.nodes import named_arguments, operands_of
 from netslim.graph.rules.base import AxisMap, Mapped, Rule, Step, broadcast_map
 from netslim.graph.sizes import shape, spec
 from netslim.graph.units import Keep
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def rule(node: fx.Node, analysis: "Analysis") -> Rule | None:
-    name, sources, last = operator_name(node), Rule(node, analysis).sources, len(shape(node)) - 1
+    name, sources, last = operator_name(node), operands_of(node), len(shape(node)) - 1
     if name == "scaled_dot_product_attention" and not (arguments := named_arguments(node))["dropout_p"]:
         maps = [broadcast_map(source, node, skip=2) for source in sources]
         maps[2][len(shape(sources[2])) - 1] = last

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from netslim.graph.nodes import operands_of
 from netslim.graph.sizes import is_tensor, shape, spec
 from netslim.graph.units import Keep, Merge, agree, indices, live, narrowed, only
 
@@ -38,8 +39,7 @@ class Rule:
 
     def __init__(self, node: fx.Node, analysis: "Analysis") -> None:
         self.node, self.analysis = node, analysis
-        self.sources: list[fx.Node] = []
-        fx.node.map_arg((node.args, node.kwargs), self.sources.append)
+        self.sources = operands_of(node)
 
     @property
     def reason(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import is_random, named_arguments
+from netslim.graph.nodes import is_random, named_arguments, operands_of
 from netslim.graph.rules.base import Made, Mapped, Rule, Step, all_but, broadcast_map
 from netslim.graph.sizes import is_tensor, shape, spec
 from netslim.graph.units import Keep, along, indices, live, narrowed, select
@@ -51,7 +51,7 @@ def rule(node: fx.Node, analysis: "Analysis") -> Rule | None:
     elif name in _POINTWISE or (name and torch.Tag.pointwise in node.target.tags and not is_random(node)):  # type: ignore[union-attr]
         return Pointwise(node, analysis) if str(node.target) != "aten.to.other" else None
     elif name in ("batch_norm", "instance_norm"):
-        return Mapped(node, analysis, [{1: 1}, *[{0: 1}] * (len(Rule(node, analysis).sources) - 1)], None)
+        return ChannelNorm(node, analysis) if all(map(analysis.is_static, node.all_input_nodes[1:])) else None
     elif spatial := _SPATIAL.fullmatch(name):
         arguments = named_arguments(node)
         counts_padding = arguments.get("count_include_pad") and any(arguments["padding"])
@@ -64,7 +64,7 @@ class Pointwise(Mapped):
     """Constants are pushed through the operator itself. A constant operand needs no computing at all."""
 
     def __init__(self, node: fx.Node, analysis: "Analysis") -> None:
-        sources = Rule(node, analysis).sources
+        sources = operands_of(node)
         super().__init__(node, analysis, [broadcast_map(source, node) for source in sources], "all")
         dynamic = {source for source in sources if not analysis.is_static(source)}
         if len(dynamic) == 1 and self._spans(source := dynamic.pop()):
@@ -137,6 +137,22 @@ class Pointwise(Mapped):
 
     def _spans(self, source: fx.Node) -> bool:
         return is_tensor(source) and spec(source).sizes == spec(self.node).sizes
+
+
+class ChannelNorm(Mapped):
+    """Instance norm, or a frozen batch norm, as an operator with per-channel operands."""
+
+    def __init__(self, node: fx.Node, analysis: "Analysis") -> None:
+        super().__init__(node, analysis, [{1: 1}, *[{0: 1}] * (len(operands_of(node)) - 1)], "all")
+        self.elementwise_in = self.sources[0]
+
+    def values(self) -> Tensor:
+        if 1 not in self.axes:
+            return live(len(self.compact))
+        inputs = self.operand(0).reshape(1, -1, 1).repeat(2, 1, 2)  # statistics need two of each
+        given = iter([inputs, *(self.analysis.known(x).clone() for x in self.sources[1:])])
+        args = fx.node.map_arg(self.node.args, lambda _: next(given))
+        return self.node.target(*args)[0, :, 0].reshape(self.compact)  # type: ignore[operator]
 
 
 class Layer(Mapped):
