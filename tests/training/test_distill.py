@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import netslim
 from netslim.data import as_source
 from netslim.errors import NetslimError
 from netslim.training import Teacher, distill, evaluate, predict, train
@@ -116,3 +117,11 @@ def test_bad_teachers_are_refused(mlp, points):
     for teacher, options, message in cases:
         with pytest.raises(NetslimError, match=message):
             distill(mlp, teacher, points[0], **options)
+
+
+def test_an_exported_file_teaches_a_captured_network(teacher, narrow_convnet, images, tmp_path):
+    path = netslim.export(teacher, images[0][:1], tmp_path / "teacher.onnx", progress=False)
+    student = netslim.simplify(narrow_convnet, images[0][:1])
+    history = netslim.distill(student, path, images[0], epochs=6, validation=images, batch_size=16)
+    assert netslim.evaluate(student, images).top1 == history.best.top1 > 90
+    assert distill(student, teacher, images, 1, features=True).epochs[0].train.top1 > 90

@@ -88,9 +88,21 @@ def test_a_softmax_only_in_eval_mode_changes_nothing(mlp, points, same_weights):
     assert same_weights(ended, mlp)
 
 
+@pytest.mark.parametrize("loss", [None, nn.BCEWithLogitsLoss()])
+def test_one_output_is_a_yes_or_a_no(points, loss):
+    model, pair = nn.Linear(8, 1), (points[0], points[1] % 2)
+    squashed = nn.Sequential(copy.deepcopy(model), nn.Sigmoid(), nn.Flatten(0))
+    train(model, pair, 5, loss=loss, **PLAIN)
+    train(squashed, pair, 5, **PLAIN)
+    torch.testing.assert_close(squashed[0].state_dict(), model.state_dict())
+    right = 100 * ((model(pair[0])[:, 0] > 0) == pair[1]).float().mean().item()
+    assert evaluate(model, pair).top1 == evaluate(squashed, pair).top1 == pytest.approx(right)
+    assert right > 85
+
+
 def test_the_seed_alone_decides(convnet, images, same_weights):
     twins = [copy.deepcopy(convnet) for _ in range(3)]
-    for twin, seed in zip(twins, (1, 1, 2), strict=True):
+    for twin, seed in zip(twins, (1, np.int64(1), 2), strict=True):
         torch.rand(3)
         train(twin, images, 1, seed=seed, augment=["crop", "flip", "mixup"])
     assert same_weights(twins[0], twins[1]) and not same_weights(twins[0], twins[2])
@@ -216,6 +228,8 @@ def test_bfloat16_learns(convnet, images):
 def test_a_last_batch_of_one_does_not_break_batch_norm(mlp, points):
     model = nn.Sequential(nn.BatchNorm1d(8), mlp)
     assert train(model, points, 1, batch_size=199).epochs[0].train.samples == 199
+    with pytest.raises(NetslimError, match="batches of 1"):
+        train(model, points, batch_size=1)
 
 
 def test_streams_and_loaders(mlp, points):
@@ -245,6 +259,8 @@ def test_nan_names_the_step_and_gives_the_weights_back(mlp, points, same_weights
         ({"batchsize": 8}, "Did you mean batch_size"),
         ({"optimizer": "lion"}, "adamw, adam, sgd"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "none of this model's"),
+        ({"optimizer": torch.optim.LBFGS}, "LBFGS"),
+        ({"augment": True}, "wrong kind"),
         ({"device": "gpu"}, "device='gpu'"),
         ({"augment": "crop"}, "batch of images"),
         ({"loss": nn.MSELoss}, "instance"),

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Iterator
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +50,15 @@ def digest(tree: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Real):  # NumPy's numbers would be pickled
-        return int(value) if isinstance(value, Integral) else float(value)
-    return value if isinstance(value, str | None) else "custom"
+    return value if isinstance(value, str | int | float | None) else "custom"
 
 
 @contextlib.contextmanager
 def claimed(path: PathLike) -> Iterator[None]:
     """Keep a second run off this checkpoint, and fail now if its folder cannot be written."""
     lock = filelock.FileLock(Path(path).with_name(f".{Path(path).name}.lock"), blocking=False)
+    if Path(path).is_dir():
+        raise NetslimError(f"checkpoint={path} is a folder. Name a file in it, such as run.pt.")
     try:
         lock.acquire()
     except filelock.Timeout as error:

@@ -171,7 +171,10 @@ class Distillation(Objective):
 
     def _meet(self, outputs: Tensor) -> None:
         """Check that the two models can be compared, and choose how."""
-        if outputs.shape[-1:] != self.outputs.shape[-1:] or outputs.dim() != self.outputs.dim():
+        axis = self.task.axis  # positions may differ from batch to batch, but never classes
+        if outputs.dim() != self.outputs.dim() or (
+            outputs.dim() > 1 and outputs.shape[axis] != self.outputs.shape[axis]
+        ):
             raise NetslimError(
                 f"The student's outputs have shape {tuple(self.outputs.shape[1:])} and the teacher's "
                 f"{tuple(outputs.shape[1:])}. Give them the same classes, or select with output=."
@@ -180,7 +183,8 @@ class Distillation(Objective):
         self.teaching.axis = self.task.axis
         # Without labels to tell, a loss of the user's means that the outputs are values and not classes.
         own = self.recipe.loss is not None and not self.task.takes_logits
-        self.task.classifies &= self.source.labelled or not own
+        if own and not self.source.labelled:
+            self.task.classifies = self.task.counts = False
         if self.validation is not None and not self.validation.labelled and self.task.classifies:
             self.validation_loss = None
 

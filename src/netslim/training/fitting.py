@@ -30,6 +30,7 @@ def fit(objective: Objective, clock: Clock) -> History:
         if isinstance(recipe.optimizer, torch.optim.Optimizer):
             stack.callback(follow_parameters, recipe.optimizer)
         stack.enter_context(randomness.repeatable(recipe.seed, device))
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(heap.retained())
         stack.enter_context(placed(model, device, widen=True))
         stack.enter_context(_training(model))

@@ -42,19 +42,27 @@ class Task:
         self.axis = class_axis(outputs)
         self.classes = outputs.shape[self.axis] if outputs.dim() > 1 else 1
         self.classifies = self.classes > 1 and (labels is None or self._find_classes(outputs, labels))
+        same_size = labels is not None and labels.numel() == outputs.numel()
+        floats = labels is not None and labels.is_floating_point()
+        single = same_size and outputs.numel() == len(outputs)
+        self.binary = single and (_is_binary_entropy(loss) if loss else not floats)
+        """One output, a logit or a sigmoid, for labels of 0 and 1."""
+        self.counts = self.classifies or self.binary
+        self.classes = 2 if self.binary else self.classes
         self.see(outputs)
         self.user_loss = copy.deepcopy(loss).to(outputs.device) if _has_buffers(loss) else loss  # type: ignore[union-attr]
         self.takes_logits = is_cross_entropy(loss)
         self.ignored = getattr(loss, "ignore_index", IGNORED)
-        same_size = labels is not None and labels.numel() == outputs.numel()
         self.regresses = not self.classifies and same_size
-        self.has_loss = bool(loss) or self.classifies or (same_size and labels.is_floating_point())  # type: ignore[union-attr]
+        self.has_loss = bool(loss) or self.counts or (same_size and floats)
         self.shapes = f"outputs of shape {tuple(outputs.shape)}" + (
             "" if labels is None else f" with {labels.dtype} labels of shape {tuple(labels.shape)}"
         )
 
     def see(self, outputs: Tensor) -> None:
-        self.softmax = self.classifies and are_probabilities(outputs, self.axis)
+        """Note whether the model has already turned its logits into probabilities."""
+        self.softmax = self.classifies and are_probabilities(outputs.detach(), self.axis)
+        self.sigmoid = self.binary and _squashed(outputs)
 
     def _find_classes(self, outputs: Tensor, labels: Tensor) -> bool:
         if labels.shape == outputs.shape:
@@ -74,12 +82,12 @@ class Task:
 
     def check(self, labels: Tensor | None) -> None:
         """A label out of range would be an obscure error on a CPU, and would end the process on a GPU."""
-        if labels is None or labels.is_floating_point() or not self.classifies or self.user_loss:
+        if labels is None or labels.is_floating_point() or not self.counts or self.user_loss:
             return
         low, high = map(int, labels.aminmax())
         if high >= self.classes or (low < 0 and bool(((labels < 0) & (labels != IGNORED)).any())):
             raise NetslimError(
-                f"The labels run from {low} to {high}, but the model has {self.classes} outputs. Number the "
+                f"The labels run from {low} to {high}, but the model has {self.classes} classes. Number the "
                 f"classes from 0, and mark samples or pixels that should not count with {IGNORED}."
             )
 
@@ -95,6 +103,8 @@ class Task:
             labels = labels.reshape(outputs.shape).to(outputs.dtype)
         if self.user_loss:
             return self._users(_log(outputs) if self.softmax and self.takes_logits else outputs, labels)
+        if self.binary:
+            return functional.binary_cross_entropy_with_logits(self._odds(outputs), labels)
         if not self.classifies:
             return functional.mse_loss(outputs, labels)
         if labels.is_floating_point():
@@ -108,6 +118,9 @@ class Task:
         )
         return total / (labels != IGNORED).sum().clamp_min(1)  # a batch may have no labelled pixel
 
+    def _odds(self, outputs: Tensor) -> Tensor:
+        return outputs.logit(1e-7) if self.sigmoid else outputs
+
     def _users(self, outputs: Tensor, labels: Tensor) -> Tensor:
         assert self.user_loss
         try:
@@ -119,6 +132,9 @@ class Task:
 
     def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """How many labels are the top class, are among the top five, and count at all."""
+        if self.binary:
+            outputs = functional.pad(self._odds(outputs).reshape(-1, 1), (1, 0))
+            labels = labels.round().long()
         scores = self.rows(outputs)
         truth = self.rows(labels).argmax(1) if labels.is_floating_point() else labels.flatten()
         top5 = scores.topk(min(5, self.classes), sorted=False).indices == truth[:, None]
@@ -130,6 +146,23 @@ class Task:
 
 def is_cross_entropy(loss: Loss | None) -> bool:
     return loss is functional.cross_entropy or isinstance(loss, nn.CrossEntropyLoss)
+
+
+def _is_binary_entropy(loss: Loss) -> bool:
+    functions = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
+    return loss in functions or isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss)
+
+
+def _squashed(outputs: Tensor) -> bool:
+    """Whether these come from a sigmoid. New logits can lie in [0, 1] too, so ask autograd first."""
+    node = outputs.grad_fn
+    if node is None:
+        return bool(((outputs >= 0) & (outputs <= 1)).all())
+    while node and any(
+        word in node.name() for word in ("View", "Squeeze", "Select", "Copy", "Clone", "Alias")
+    ):
+        node = node.next_functions[0][0]
+    return node is not None and "Sigmoid" in node.name()
 
 
 def _has_buffers(loss: Loss | None) -> bool:

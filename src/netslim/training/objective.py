@@ -45,7 +45,7 @@ class Objective:
         self.task = Task(self.outputs, labels, self.recipe.loss)
         if labels is not None:
             self.task.require_loss()
-        if self.recipe.metric in ("top1", "top5") and not self.task.classifies:
+        if self.recipe.metric in ("top1", "top5") and not self.task.counts:
             raise NetslimError(
                 f"metric={self.recipe.metric!r} cannot score {self.task.shapes}. Leave it out."
             )

@@ -37,6 +37,8 @@ def make_optimizer(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: R
     optimizer = choice if isinstance(choice, Optimizer) else choice(parameters)
     if not {p for group in optimizer.param_groups for p in group["params"]} & set(parameters):
         raise NetslimError("The optimizer holds none of this model's parameters. Build it from this model.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise NetslimError("LBFGS evaluates the loss many times a step, and the loop once. Choose another.")
     if extra := list(helpers.parameters()):
         optimizer.add_param_group({"params": extra})
     return optimizer

@@ -5,14 +5,16 @@ import dataclasses
 import difflib
 import inspect
 import math
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from netslim.calls import Output
@@ -32,6 +34,13 @@ _CHOICES = {
     "schedule": ("linear", "cosine", "constant"),
     "precision": ("float32", "bfloat16"),
     "on_interrupt": ("return", "raise"),
+}
+_KINDS: dict[str, Any] = {
+    "optimizer": (str, Optimizer, Callable),
+    "schedule": (str, LRScheduler, Callable, type(None)),
+    "augment": (Sequence, Callable),
+    "precision": str | None,
+    "checkpoint": str | os.PathLike | None,
 }
 _COUNTS = ("epochs", "batch_size", "accumulate")
 _POSITIVE = ("seconds", "lr", "lr_factor", "clip", "checkpoint_seconds")
@@ -75,6 +84,11 @@ class Recipe:
     on_interrupt: str = "return"
 
     def __post_init__(self) -> None:
+        for name, kinds in _KINDS.items():
+            if not isinstance(value := getattr(self, name), kinds):
+                raise NetslimError(
+                    f"{name}={value!r} is of the wrong kind. See docs/training.md for its forms."
+                )
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
         check_metric(self.metric)
@@ -102,6 +116,8 @@ class Recipe:
             raise NetslimError("callbacks= takes a list of netslim.training.Callback. Subclass it.")
         if isinstance(self.optimizer, Optimizer) and (self.lr, self.weight_decay) != (None, None):
             raise NetslimError("The optimizer has its own lr and weight_decay. Set them there, not here.")
+        if isinstance(self.schedule, ReduceLROnPlateau):
+            raise NetslimError("schedule= is stepped at every update, without a score. Choose another one.")
         if isinstance(self.schedule, LRScheduler) and self.schedule.optimizer is not self.optimizer:
             raise NetslimError("schedule= belongs to another optimizer. Pass that one as optimizer=.")
 
@@ -124,7 +140,7 @@ def recipe_for(model: object, data: object, options: Mapping[str, Any]) -> Recip
         close = difflib.get_close_matches(unknown[0], known, 1)
         remedy = f"Did you mean {close[0]}=?" if close else f"The options are {', '.join(known)}."
         raise NetslimError(f"Training has no option {unknown[0]}=. {remedy}")
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: _native(value) for name, value in options.items() if value is not None}
     if isinstance(data, DataLoader) and data.batch_size:
         given.setdefault("batch_size", data.batch_size)
     recipe = Recipe(**given)
@@ -134,6 +150,11 @@ def recipe_for(model: object, data: object, options: Mapping[str, Any]) -> Recip
             defaults.pop("epochs", None)
         recipe = Recipe(**defaults | given)
     return recipe if recipe.epochs or recipe.seconds else dataclasses.replace(recipe, epochs=3)
+
+
+def _native(value: Any) -> Any:
+    """NumPy's numbers as Python's, which generators and checkpoints need."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

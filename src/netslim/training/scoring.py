@@ -185,7 +185,7 @@ def score_of(pairs: Pairs, loss: Loss | None, metric: Metric | None, ranks: Rank
             kept.append((outputs.cpu(), labels.cpu()))
         labels = send(labels, outputs)
         mean = float(task.loss(outputs, labels)) if task.has_loss else None
-        tally.add(len(outputs), mean, task.hits(outputs, labels).tolist() if task.classifies else [])
+        tally.add(len(outputs), mean, task.hits(outputs, labels).tolist() if task.counts else [])
     score = tally.score(ranks)
     if callable(metric):
         value = _measure(metric, [pair for part in ranks.gather(kept) for pair in part])

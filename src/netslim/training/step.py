@@ -40,7 +40,7 @@ class _Measured(nn.Module):
             result = self.run(example.inputs)
         outputs = widened(pick(result, objective.recipe.output))
         if self.first:  # some models end in softmax only in eval mode
-            objective.task.see(outputs.detach())
+            objective.task.see(outputs)
             self.first = False
         loss = objective.loss(outputs, example)
         if not loss.requires_grad:
@@ -51,7 +51,7 @@ class _Measured(nn.Module):
             with self.context():
                 loss = loss + self.penalty()
         figures, truth = loss.detach().float()[None], objective.truth(example)
-        if truth is not None and objective.task.classifies:
+        if truth is not None and objective.task.counts:
             figures = torch.cat([figures, objective.task.hits(outputs.detach(), truth)])
         return loss, figures
 
@@ -68,6 +68,7 @@ class Step:
         self.model, self.recipe, self.optimizer = objective.model, objective.recipe, optimizer
         self.measured: Any = _Measured(objective, context, precision)
         self.parameters = [parameter for parameter in self.measured.parameters() if parameter.requires_grad]
+        self.proven = False
         self.unsynced: Callable[[], Any] = contextlib.nullcontext
         if ranks.count > 1:
             self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
@@ -102,4 +103,12 @@ class Step:
                 f"A batch of {self.recipe.batch_size} does not fit in memory: {brief(error)}. "
                 "Lower batch_size=, and raise accumulate= to match."
             ) from error
+        except (RuntimeError, ValueError) as error:
+            if self.proven:  # the model and the options are sound, so the remedy below would mislead
+                raise
+            raise NetslimError(
+                f"The first training step failed: {brief(error)}. Check that the model runs in training mode on "
+                f"batches of {self.recipe.batch_size}."
+            ) from error
+        self.proven = True
         return figures
