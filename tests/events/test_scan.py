@@ -82,7 +82,10 @@ def test_slow_decay_survives_microsecond_gaps():
     assert complex(*last.tolist()) == pytest.approx(np.exp(complex(*rate.tolist()) * (count - 1)), abs=5e-3)
 
 
-def test_threads_give_the_same_result():
+@pytest.mark.parametrize("openmp", [True, False])
+def test_threads_give_the_same_result(monkeypatch, openmp):
+    if not openmp:
+        monkeypatch.setattr("netslim.events.cpu.threads._openmp", lambda: None)
     values, rate, gaps, starts, rows = problem(64, 2, 30, [900, 300, 1, 1500, 40])
     results = []
     for threads in (3, 1):

@@ -97,11 +97,11 @@ class Layer(nn.Module):
         u = self.norm(h, given.rows) if preset.prenorm else h
         options = {"rows": given.rows, "stride": stride, "hold": hold, "method": preset.scan}
         x = solve(functional.linear(u, system.b), system.rate, given.gaps, given.starts, **options)
-        direct, residual = (self._pool(given, table, weights) for table in (u, h))
         if self.skip is None:
-            direct = direct * self.D
+            direct, residual = self._pool(given, u * self.D, weights), self._pool(given, h, weights)
         else:
-            direct, residual = functional.linear(direct, self.D), self.skip(residual)
+            direct = functional.linear(self._pool(given, u, weights), self.D)
+            residual = self.skip(self._pool(given, h, weights))
         pooled = Packed(residual, gaps, starts)
         if cpu:
             out = cpu.read_out(pooled, x, direct, system, self.gate)

@@ -19,6 +19,7 @@ from netslim.events.cpu.simd import (
     Vector,
     add,
     helper,
+    inlined,
     kernel,
     load,
     prefetch,
@@ -59,7 +60,7 @@ def _product(out: Array, a: Array, b: Array, accumulate: bool) -> None:
             store(out, i5, j, c5)
 
 
-@helper
+@inlined
 def _moments(h: Array, i: int, epsilon: float) -> tuple[float, float]:
     """Layer norm's mean and inverse deviation of row i; the identity's if `epsilon` is 0."""
     if not epsilon:
@@ -75,7 +76,7 @@ def _moments(h: Array, i: int, epsilon: float) -> tuple[float, float]:
     return mean, np.float32(1) / np.sqrt(total(squares) * share + epsilon)
 
 
-@helper
+@inlined
 def _gelu_factor(y: Vector) -> Vector:
     """gelu(y) / y in the tanh form, since (1 + tanh(t)) / 2 = sigmoid(2 t)."""
     return sigmoid(y * (_LINEAR + _CUBIC * y * y))

@@ -1,10 +1,7 @@
-"""The kernels as autograd functions: their buffers, and their threads, each of which takes whole samples."""
+"""The kernels as autograd functions: their buffers and gradients. A thread takes whole samples."""
 
 import functools
 import math
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -16,46 +13,19 @@ from torch.nn.functional import pad
 from netslim.events.cpu.block import TILE, block_backward, block_forward
 from netslim.events.cpu.recurrence import GRADIENT, RATE, SLOTS, pool_rows, scan_backward, scan_forward
 from netslim.events.cpu.simd import LANES, Array
+from netslim.events.cpu.threads import spread
 from netslim.events.packing import Packed
 from netslim.events.system import System
 
 _SMALL = 2**13  # arrays of fewer numbers stay in the first cache, however they are laid out
-_THREAD_WORK = 2**18  # below this many numbers, waking a thread costs more than it saves
-
-
-# Numba's own thread pool would change PyTorch's thread count when it starts, and does not survive a fork.
-@functools.cache
-def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "netslim-events")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_workers.cache_clear)
-
-
-def _spread(job: Callable[[Array], Any], starts: Array, width: int) -> list[Any]:
-    """Run `job(samples)` on equal shares of the rows, on as many threads as PyTorch uses."""
-    threads = min(torch.get_num_threads(), len(starts) - 1, int(starts[-1]) * width // _THREAD_WORK)
-    if threads < 2:
-        return [job(np.arange(len(starts) - 1))]
-    lengths = np.diff(starts)
-    loads, shares = [0] * threads, [list[int]() for _ in range(threads)]
-    for sample in np.argsort(-lengths, kind="stable").tolist():
-        lightest = loads.index(min(loads))
-        shares[lightest].append(sample)
-        loads[lightest] += lengths[sample]
-    others = [_workers().submit(job, np.array(share)) for share in shares[1:]]
-    try:
-        return [job(np.array(shares[0])), *(other.result() for other in others)]
-    finally:
-        wait(others)
+_HUGE = 2**20  # from this many, NumPy asks the system for huge pages
 
 
 def _empty(*shape: int) -> Array:
-    """Aligned to cache lines. NumPy, unlike PyTorch, asks for huge pages, which saves most page faults."""
+    """Aligned to cache lines. Large ones come from NumPy, whose huge pages save most page faults."""
     size = math.prod(shape)
-    if size < _SMALL:
-        return np.empty(shape, np.float32)
+    if size < _HUGE:
+        return torch.empty(*shape, dtype=torch.float32, device="cpu").numpy()
     raw = np.empty(size + LANES, np.float32)
     skip = -raw.__array_interface__["data"][0] // 4 % LANES
     return raw[skip : skip + size].reshape(shape)
@@ -86,9 +56,9 @@ def _array(tensor: Tensor) -> Array:
 
 
 def _memo(rate: Array) -> tuple[Array, Array]:
-    memo = _empty(GRADIENT + 1, len(rate))
+    memo = _matrix(GRADIENT + 1, len(rate))
     memo[RATE], memo[GRADIENT] = rate, 0
-    return np.full(SLOTS, -1, np.float32), memo
+    return np.full(SLOTS * len(rate) // (2 * LANES), -1, np.float32), memo
 
 
 def _summed(parts: Any) -> Array:
@@ -109,12 +79,12 @@ class _Scan(Function):
     ) -> Tensor:
         given = (
             starts,
-            _array(values),
+            _array(values) if rows is None else _spaced(_array(values)),
             np.empty(0, np.int32) if rows is None else _array(rows),
             _array(gaps),
         )
         out, rates = _matrix(len(gaps) // stride, len(rate)), _array(rate)
-        _spread(lambda part: scan_forward(part, *given, stride, hold, *_memo(rates), out), starts, len(rate))
+        spread(lambda part: scan_forward(part, *given, stride, hold, *_memo(rates), out), starts, len(rate))
         ctx.given = (*given, stride, hold)
         ctx.save_for_backward(values, rate, result := torch.from_numpy(out))
         return result
@@ -132,7 +102,7 @@ class _Scan(Function):
             scan_backward(part, *ctx.given, keys, memo, out, d_out, d_values)
             return d_values, memo[GRADIENT]
 
-        d_values, d_rate = zip(*_spread(job, starts, len(rate)), strict=True)
+        d_values, d_rate = zip(*spread(job, starts, len(rate)), strict=True)
         results = _summed(d_values) if shared is None else shared, _summed(d_rate)
         return *map(torch.from_numpy, results), *[None] * 5
 
@@ -158,7 +128,7 @@ class Pool(Function):
     def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor, starts: Array, stride: int) -> Tensor:
         given, width = (_array(rows), _array(weights), stride), table.shape[1]
         values, out = _array(table), _empty(len(rows) // stride, width)
-        _spread(lambda part: pool_rows(part, starts, values, *given, out, False), starts, width)
+        spread(lambda part: pool_rows(part, starts, values, *given, out, False), starts, width)
         ctx.given = starts, given, table.shape
         return torch.from_numpy(out)
 
@@ -172,7 +142,7 @@ class Pool(Function):
             pool_rows(part, starts, d_table, *given, d_out, True)
             return d_table
 
-        return torch.from_numpy(_summed(_spread(job, starts, shape[1]))), *[None] * 4
+        return torch.from_numpy(_summed(spread(job, starts, shape[1]))), *[None] * 4
 
 
 class _Block(Function):
@@ -202,7 +172,7 @@ class _Block(Function):
                 _matrix(tile, planes) if v is None else v, *(kept or buffers(TILE)), out,
             )  # fmt: skip
 
-        _spread(job, starts, stride * width * planes // LANES)
+        spread(job, starts, stride * width * planes // 4)
         if training:
             ctx.constants = starts, gaps, weights, stride, recur, epsilon, masks
             # As tensors, so that autograd frees them as it goes and notices a change in place.
@@ -234,7 +204,7 @@ class _Block(Function):
         def parts(sums: Array) -> tuple[Array, ...]:
             return sums[:4], sums[4 : 4 + planes], sums[4 + planes : -width], sums[-width:]
 
-        sums, d_rate = map(_summed, zip(*_spread(job, starts, stride * width * planes // LANES), strict=True))
+        sums, d_rate = map(_summed, zip(*spread(job, starts, stride * width * planes // 4), strict=True))
         d_vectors, d_b, d_c, d_w = parts(sums)
         if recur:
             results = d_in, d_vectors, d_c.T, d_w, d_b, d_rate, None, None

@@ -9,12 +9,15 @@ import numpy as np
 from netslim.events.cpu.simd import (
     LANES,
     Array,
+    Vector,
     add,
     complex_expm1,
     helper,
+    inlined,
     kernel,
     load,
     prefetch,
+    rarely,
     splat,
     store,
 )
@@ -23,21 +26,25 @@ from netslim.events.cpu.simd import (
 SLOTS = 512
 # The other rows of a thread's `memo`: the rate, the state or its adjoint, and the rate's gradient.
 RATE, STATE, GRADIENT = SLOTS, SLOTS + 1, SLOTS + 2
-AHEAD = 3  # how many events before its use a row is fetched, since tables outgrow the cache
+AHEAD = 12  # how many rows before its use one is fetched, since the scans walk down columns
 
 
-@helper
-def _remember(memo: Array, slot: int, gap: float) -> None:
-    states = memo.shape[1] // 2
-    for s in range(0, states, LANES):
-        real, imaginary = complex_expm1(load(memo, RATE, s) * gap, load(memo, RATE, states + s) * gap)
-        store(memo, slot, s, real)
-        store(memo, slot, states + s, imaginary)
+@inlined
+def _decay(keys: Array, memo: Array, re: int, im: int, gap: float) -> tuple[Vector, Vector]:
+    """e for one vector of states. `keys` says which gap each slot of each vector holds."""
+    slot = (np.int64(np.float32(gap).view(np.uint32)) * 2654435761 >> 23) & (SLOTS - 1)  # Knuth's hash
+    key = np.uint64(re * (SLOTS // LANES) + slot)
+    if rarely(keys[key] != gap):
+        keys[key] = gap
+        real, imaginary = complex_expm1(load(memo, RATE, re) * gap, load(memo, RATE, im) * gap)
+        store(memo, slot, re, real)
+        store(memo, slot, im, imaginary)
+    return load(memo, slot, re), load(memo, slot, im)
 
 
-@helper
-def _slot(gap: float) -> int:
-    return (np.int64(np.float32(gap).view(np.uint32)) * 2654435761 >> 23) & (SLOTS - 1)  # Knuth's hash
+@inlined
+def _row(rows: Array, k: int) -> int:
+    return np.int64(rows[np.uint64(k)]) if len(rows) else k
 
 
 @helper
@@ -52,29 +59,25 @@ def advance(
 ) -> None:
     """Carry `memo[STATE]` over `gaps`, writing each window's first state. Empty `rows` means 0, 1, 2..."""
     states = memo.shape[1] // 2
-    for window in range(len(gaps) // stride):
-        for k in range(window * stride, (window + 1) * stride):
-            gap, row = gaps[k], rows[k] if len(rows) else k
-            soon = rows[min(k + AHEAD, len(rows) - 1)] if len(rows) else k + AHEAD
-            slot = _slot(gap)
-            if keys[slot] != gap:
-                keys[slot] = gap
-                _remember(memo, slot, gap)
-            for re in range(0, states, LANES):
-                im = re + states
-                prefetch(values, soon, re)
-                prefetch(values, soon, im)
-                er, ei = load(memo, slot, re), load(memo, slot, im)
-                vr, vi = load(values, row, re), load(values, row, im)
-                if hold:
-                    vr, vi = er * vr - ei * vi, er * vi + ei * vr
-                xr, xi = load(memo, STATE, re), load(memo, STATE, im)
-                xr, xi = xr + (vr + er * xr - ei * xi), xi + (vi + er * xi + ei * xr)
-                store(memo, STATE, re, xr)
-                store(memo, STATE, im, xi)
-                if k == window * stride:
-                    store(out, window, re, xr)
-                    store(out, window, im, xi)
+    for re in range(0, states, LANES):
+        im, window, due = re + states, 0, 0
+        xr, xi = load(memo, STATE, re), load(memo, STATE, im)
+        for k in range(len(gaps)):
+            row = _row(rows, k)
+            if not len(rows):
+                _fetch(values, row + AHEAD, re, im)
+            er, ei = _decay(keys, memo, re, im, gaps[np.uint64(k)])
+            vr, vi = load(values, row, re), load(values, row, im)
+            if rarely(hold):
+                vr, vi = er * vr - ei * vi, er * vi + ei * vr
+            xr, xi = (xr - ei * xi) + (vr + er * xr), (xi + ei * xr) + (vi + er * xi)
+            if k == due:
+                store(out, window, re, xr)
+                store(out, window, im, xi)
+                _fetch(out, window + AHEAD, re, im)
+                window, due = window + 1, due + stride
+        store(memo, STATE, re, xr)
+        store(memo, STATE, im, xi)
 
 
 @helper
@@ -89,57 +92,55 @@ def retreat(
     out: Array,
     d_out: Array,
     d_values: Array,
-    elapsed: float,
+    later: float,
 ) -> float:
-    """Carry the adjoint g back over `gaps`. `elapsed` is the time until the next state that was written.
+    """Carry the adjoint g back over `gaps`. Takes and returns the time until the next written state.
 
     Whatever is in the state at that distance reaches it as exp(rate elapsed), so the rate's gradient is
     the sum of elapsed conj(source) g over the written states and the inputs between them. No state is
     needed per event.
     """
-    states = memo.shape[1] // 2
-    for window in range(len(gaps) // stride - 1, -1, -1):
-        for k in range((window + 1) * stride - 1, window * stride - 1, -1):
-            gap, row = gaps[k], rows[k] if len(rows) else k
-            slot = _slot(gap)
-            if keys[slot] != gap:
-                keys[slot] = gap
-                _remember(memo, slot, gap)
-            soon = rows[max(k - AHEAD, 0)] if len(rows) else k - AHEAD
-            written = k == window * stride
-            since = np.float32(0) if written else elapsed
-            for re in range(0, states, LANES):
-                im = re + states
-                prefetch(values, soon, re)
-                prefetch(values, soon, im)
-                prefetch(d_values, soon, re)
-                prefetch(d_values, soon, im)
-                gr, gi = load(memo, STATE, re), load(memo, STATE, im)
-                wr, wi = load(memo, GRADIENT, re), load(memo, GRADIENT, im)
-                if written:
-                    xr, xi = load(out, window, re), load(out, window, im)
-                    wr, wi = wr + (xr * gr + xi * gi) * elapsed, wi + (xr * gi - xi * gr) * elapsed
-                    gr, gi = gr + load(d_out, window, re), gi + load(d_out, window, im)
-                er, ei = load(memo, slot, re), load(memo, slot, im)
-                change_r, change_i = er * gr + ei * gi, er * gi - ei * gr
-                store(memo, STATE, re, gr + change_r)
-                store(memo, STATE, im, gi + change_i)
-                pull_r, pull_i = gr * since, gi * since
-                if hold:
-                    pull_r = change_r * since + (gr + change_r) * gap
-                    pull_i = change_i * since + (gi + change_i) * gap
-                    gr, gi = change_r, change_i
-                if hold or not written:
-                    vr, vi = load(values, row, re), load(values, row, im)
-                    wr, wi = wr + vr * pull_r + vi * pull_i, wi + vr * pull_i - vi * pull_r
-                store(memo, GRADIENT, re, wr)
-                store(memo, GRADIENT, im, wi)
-                if len(rows):
-                    gr, gi = gr + load(d_values, row, re), gi + load(d_values, row, im)
-                store(d_values, row, re, gr)
-                store(d_values, row, im, gi)
-            elapsed = since + gap
+    states, elapsed = memo.shape[1] // 2, later
+    for re in range(0, states, LANES):
+        im, window, elapsed = re + states, len(gaps) // stride - 1, later
+        gr, gi = load(memo, STATE, re), load(memo, STATE, im)
+        wr = wi = splat(0)
+        for k in range(len(gaps) - 1, -1, -1):
+            row, gap, written = _row(rows, k), gaps[np.uint64(k)], k == window * stride
+            if written:
+                xr, xi = load(out, window, re), load(out, window, im)
+                wr, wi = wr + (xr * gr + xi * gi) * elapsed, wi + (xr * gi - xi * gr) * elapsed
+                gr, gi = gr + load(d_out, window, re), gi + load(d_out, window, im)
+                _fetch(out, window - AHEAD, re, im)
+                _fetch(d_out, window - AHEAD, re, im)
+                window, elapsed = window - 1, np.float32(0)
+            er, ei = _decay(keys, memo, re, im, gap)
+            dr, di, pull_r, pull_i = gr, gi, gr * elapsed, gi * elapsed
+            if rarely(hold):
+                dr, di = er * gr + ei * gi, er * gi - ei * gr
+                pull_r, pull_i = dr * elapsed + (gr + dr) * gap, di * elapsed + (gi + di) * gap
+            if hold or not written:
+                vr, vi = load(values, row, re), load(values, row, im)
+                wr, wi = wr + vr * pull_r + vi * pull_i, wi + vr * pull_i - vi * pull_r
+            if len(rows):
+                dr, di = dr + load(d_values, row, re), di + load(d_values, row, im)
+            else:
+                _fetch(values, row - AHEAD, re, im)
+                _fetch(d_values, row - AHEAD, re, im)
+            store(d_values, row, re, dr)
+            store(d_values, row, im, di)
+            gr, gi, elapsed = gr + er * gr + ei * gi, gi + er * gi - ei * gr, elapsed + gap
+        store(memo, STATE, re, gr)
+        store(memo, STATE, im, gi)
+        add(memo, GRADIENT, re, wr)
+        add(memo, GRADIENT, im, wi)
     return elapsed
+
+
+@inlined
+def _fetch(array: Array, row: int, re: int, im: int) -> None:
+    prefetch(array, row, re)
+    prefetch(array, row, im)
 
 
 @kernel("II 2R1nb 12 2")

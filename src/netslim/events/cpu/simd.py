@@ -18,6 +18,7 @@ LANES = 16
 # Kernels allocate nothing, so they do without reference counts, which would cost an atomic for each slice.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 helper = register_jitable(**_OPTIONS)
+inlined = register_jitable(forceinline=True, **_OPTIONS)
 
 Array = Any
 """A NumPy array whose last axis is contiguous."""
@@ -93,7 +94,7 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 def _llvm(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}")
     return builder.call(function, values, **options)
 
 
@@ -122,10 +123,19 @@ def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
         arguments = [pointer, *map(ir.IntType(32), (0, 2, 1))]  # for reading, into the second level, data
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
+        _llvm(builder, "prefetch.p0", ir.VoidType(), *arguments)
 
     return types.void(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def rarely(_: Any, condition: Any) -> Any:
+    """The condition, with a hint that keeps its branch from taking registers from the loop around it."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _llvm(builder, "expect.i1", values[0].type, values[0], cgutils.false_bit)
+
+    return types.boolean(types.boolean), emit
 
 
 @intrinsic
@@ -139,14 +149,18 @@ def total(_: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         zero = ir.FloatType()(0)
-        return _llvm(builder, "vector.reduce.fadd", zero.type, zero, values[0], fastmath=["reassoc"])
+        return _llvm(
+            builder, f"vector.reduce.fadd.v{LANES}f32", zero.type, zero, values[0], fastmath=["reassoc"]
+        )
 
     return types.float32(_vector), emit
 
 
 @intrinsic
 def _nearest(_: Any, value: Any) -> Any:
-    return _vector(_vector), lambda context, builder, _, values: _llvm(builder, "rint", _FLOATS, *values)
+    return _vector(_vector), lambda context, builder, _, values: _llvm(
+        builder, f"rint.v{LANES}f32", _FLOATS, *values
+    )
 
 
 @intrinsic
@@ -172,28 +186,35 @@ def _power_of_two(_: Any, whole: Any) -> Any:
     return _vector(_vector), emit
 
 
-@helper
+@inlined
 def add(array: Array, row: int, column: int, value: Vector) -> None:
     store(array, row, column, load(array, row, column) + value)
 
 
-@helper
-def expm1(x: Vector) -> Vector:
-    """exp(x) - 1, as 2^n (exp(r) - 1) + (2^n - 1) with |r| <= ln(2) / 2: no cancellation near zero."""
+@inlined
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """2^n and exp(r) - 1, where x = n ln(2) + r with |r| <= ln(2) / 2."""
     x = _clamp_exponent(x)
     n = _nearest(x * (1 / math.log(2)))
     r = x - n * math.log(2)
-    series = r + r * r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720)))))
-    scale = _power_of_two(n)
+    s = r * r  # Estrin's scheme: a shorter chain than Horner's
+    return _power_of_two(n), r + s * ((1 / 2 + r * (1 / 6)) + s * (1 / 24 + r * (1 / 120) + s * (1 / 720)))
+
+
+@inlined
+def expm1(x: Vector) -> Vector:
+    """exp(x) - 1, with no cancellation near zero."""
+    scale, series = _exp_parts(x)
     return scale * series + (scale - 1)
 
 
-@helper
+@inlined
 def sigmoid(x: Vector) -> Vector:
-    return 1 / (expm1(0 - x) + 2)
+    scale, series = _exp_parts(x * -1)
+    return 1 / (scale * series + (scale + 1))
 
 
-@helper
+@inlined
 def complex_expm1(real: Vector, imaginary: Vector) -> tuple[Vector, Vector]:
     """exp(z) - 1. The half angle h keeps cos - 1 = -2 sin²(h) exact for small angles."""
     turns = imaginary * (0.5 / math.pi)
