@@ -96,7 +96,7 @@ def timed(function, *args, **kwargs):
     return time.process_time() - start
 
 
-def build(name, targets, data, folder):
+def build(name, targets, recipes, data, folder):
     model = netslim.load(MODELS[name][0].format(data=data))
     calibration, test = sources(name, data, model)
     example = example_of(name, calibration, LONGEST_SENTENCE)
@@ -111,10 +111,10 @@ def build(name, targets, data, folder):
     for target in targets:
         plain, ours, default = files(name, target, folder).values()
         options = {"dynamic": True if name == "distilbert" else "batch"}
-        if not (folder / f"{ours.name}.score").exists():
+        if "ours" in recipes and not (folder / f"{ours.name}.score").exists():
             seconds = timed(netslim.export, model, example, ours, int8=calibration, **options)
             keep(ours.name, ours, seconds=seconds)
-        if not (folder / f"{default.name}.score").exists():
+        if "default" in recipes and not (folder / f"{default.name}.score").exists():
             seconds = timed(netslim.export, model, example, plain, **options)
             (folder / f"{plain.name}.score").write_text(json.dumps({"seconds": seconds}))
             runner = runtimes.open_file(plain)
@@ -168,6 +168,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--runtimes", nargs="+", choices=DEFAULTS, default=list(DEFAULTS))
+    parser.add_argument("--recipes", nargs="+", choices=["ours", "default"], default=["ours", "default"])
     parser.add_argument("--time", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -176,7 +177,7 @@ def main():
         report(options.models, options.runtimes, options.folder)
         return
     for name in options.models:
-        build(name, options.runtimes, options.data, options.folder)
+        build(name, options.runtimes, options.recipes, options.data, options.folder)
 
 
 if __name__ == "__main__":

@@ -195,6 +195,8 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
         netslim.load(sequence((4, 3), L.LSTM(2, name="memory")))
     with pytest.raises(NetslimError, match=r"'words' \(Embedding\) has mask_zero=True"):
         netslim.load(sequence((4,), L.Embedding(3, 2, mask_zero=True, name="words")))
+    with pytest.raises(NetslimError, match="the custom Dense"):
+        netslim.load(sequence((3,), type("Dense", (L.Dense,), {"__module__": "mine"})(2)))
     model = sequence((3,), L.Dense(2))
     model.save_weights(tmp_path / "m.weights.h5")
     with pytest.raises(NetslimError, match=r"weights but no architecture.*load_weights"):

@@ -109,6 +109,9 @@ def test_a_transformer_has_a_fixed_shape_that_shorter_sentences_fill(attending, 
 
 def test_an_image_output_comes_back_in_the_models_layout(tmp_path):
     model, x = nn.Conv2d(3, 3, 1), torch.randn(2, 3, 3, 3)  # every axis has one size, so shapes cannot tell
+    model.preprocessing = {"layout": "NCHW"}
     path = export(model, x, tmp_path / "m.tflite")
+    assert json.loads((tmp_path / "m.tflite.json").read_text())["preprocessing"] == {"layout": "NHWC"}
+    assert open_file(path).preprocessing == model.preprocessing
     assert operators(path) == ["CONV_2D"]
     torch.testing.assert_close(open_file(path)(x), model(x))

@@ -153,7 +153,7 @@ def choose_ranges(
         while root in sources and sources[root] in observers:
             root = sources[root]
         families[root].append(key)
-    ranges = {}
+    ranges: dict[Key, Range] = {}
     for root, family in families.items():
         spans = [learned[key] for key in family if key in learned]
         if not spans and any(key in unclipped for key in family):

@@ -18,9 +18,9 @@ from netslim.runtimes.targets import open_file, record_path
 
 def write(draft: Path, path: Path, preprocessing: Any, int8: Quantized | None, c_array: bool) -> str:
     """Write the companions of `draft`, a checked file about to become `path`. Returns a line about it."""
+    runner = None if draft.suffix.lower() == ".pt2" else open_file(draft)
     record: dict[str, Any] = {"format": FORMAT, "bytes": draft.stat().st_size}
-    if draft.suffix.lower() != ".pt2":
-        runner = open_file(draft)
+    if runner:
         record |= {
             "bytes": runner.size,
             "inputs": list(map(_described, runner.inputs)),
@@ -31,7 +31,7 @@ def write(draft: Path, path: Path, preprocessing: Any, int8: Quantized | None, c
         if c_array:
             draft.with_suffix(".h").write_text(_c_header(runner))
     record["int8"] = int8 and dataclasses.asdict(int8)
-    record["preprocessing"] = _with_tokenizer_beside(path, preprocessing or {})
+    record["preprocessing"] = _for_file(path, runner, preprocessing or {})
     record_path(draft).write_text(json.dumps(record, indent=2))
     facts = [size_text(record["bytes"]), f"int8, {int8.agreement}" if int8 else "float, equal to PyTorch"]
     if int8 and int8.kept_float:
@@ -50,7 +50,7 @@ def copy_export(source: PathLike, destination: PathLike) -> Path:
             shutil.copyfile(file, draft.with_suffix(file.suffix))
         if record_path(runner.path).is_file():
             record = json.loads(record_path(runner.path).read_text())
-            record["preprocessing"] = _with_tokenizer_beside(destination, runner.preprocessing or {})
+            record["preprocessing"] = _for_file(destination, runner, runner.preprocessing)
             record_path(draft).write_text(json.dumps(record, indent=2))
     return destination
 
@@ -60,8 +60,10 @@ def _described(port: Port) -> dict[str, Any]:
     return {"name": port.name, "shape": port.shape, "dtype": port.dtype.name} | integers
 
 
-def _with_tokenizer_beside(path: Path, preprocessing: dict[str, Any]) -> dict[str, Any]:
-    """Save the tokenizer, if there is one, in a folder beside `path`. The result names that folder."""
+def _for_file(path: Path, runner: Runner | None, preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """The preprocessing in the file's own layout. A tokenizer is saved in a folder beside `path`."""
+    if runner and "layout" in preprocessing and runner.notes.get("channels_last"):
+        preprocessing = preprocessing | {"layout": "NHWC"}
     if "tokenizer" not in preprocessing:
         return preprocessing
     folder = path.with_name(f"{path.name}.tokenizer")

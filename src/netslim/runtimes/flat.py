@@ -85,7 +85,7 @@ def flatten(
     values = network.flatten(example)
     symbols = network.interface.check(values)
     graph = fx.Graph()
-    results = graph.graph_copy(network.graph, {})
+    results: Any = graph.graph_copy(network.graph, {})
     given = dict(zip(graph.find_nodes(op="placeholder"), values, strict=True))
     constants = [value for value in given.values() if not isinstance(value, Tensor)]
     template, default_outputs = _output_template(network, results)
@@ -257,7 +257,8 @@ def _move_channels_last(graph: fx.Graph, images: list[fx.Node], maps: list[fx.No
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         for node in images:
             planes = graph.call_function(aten.permute.default, (node, [0, 3, 1, 2]))
-            node.replace_all_uses_with(planes, lambda user, planes=planes: user is not planes)
+            node.replace_all_uses_with(planes)
+            planes.update_arg(0, node)
             planes.meta, node.meta = node.meta, {}
     end = graph.output_node()
     with graph.inserting_before(end):
@@ -278,7 +279,7 @@ def _wants_dynamic_ranges(graph: fx.Graph, network: Network) -> bool:
         for node in graph.nodes
     )
 
-    def weights(*kinds: type) -> int:
+    def weights(*kinds: type[nn.Module]) -> int:
         return sum(p.numel() for layer in layers if isinstance(layer, kinds) for p in layer.parameters())
 
     dense = weights(nn.Linear, nn.RNNBase) > weights(nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -86,9 +86,8 @@ def _finish(model: onnx.ModelProto, flat: Flat, path: Path) -> None:
     onnx_graph.name_layers(model)
     model = onnx_graph.fold(model, path)
     ports = (*model.graph.input, *model.graph.output)
-    known = [x.shape for x in flat.example] + [
-        n.meta.get("sizes") for n in flat.module.graph.output_node().args[0]
-    ]
+    results: Any = flat.module.graph.output_node().args[0]
+    known = [*(x.shape for x in flat.example), *(node.meta.get("sizes") for node in results)]
     for port, axes, sizes in zip(ports, flat.axes + flat.output_axes, known, strict=True):
         if sizes is not None:
             shape = [axes.get(axis, size) for axis, size in enumerate(sizes)]

@@ -86,11 +86,7 @@ def open_file(path: PathLike, threads: int | None = None) -> Runner:
     try:
         runner = backend.File(path, threads or torch.get_num_threads())
         if runner.notes and record_path(path).is_file():
-            runner.preprocessing = read_versioned(record_path(path).read_text(), path)["preprocessing"]
-            if "tokenizer" in runner.preprocessing:
-                runner.preprocessing["tokenizer"] = str(
-                    path.absolute().parent / runner.preprocessing["tokenizer"]
-                )
+            runner.preprocessing = _recorded_preprocessing(runner)
     except NetslimError:
         raise
     except Exception as error:  # each runtime has its own exception classes
@@ -98,3 +94,13 @@ def open_file(path: PathLike, threads: int | None = None) -> Runner:
             f"{runtime.name} cannot open {path}: {brief(error)}. If it is cut off, export or copy it again."
         ) from error
     return runner
+
+
+def _recorded_preprocessing(runner: Runner) -> dict[str, Any]:
+    """The record speaks of the file and its folder; a runner is called like the model, from anywhere."""
+    found = read_versioned(record_path(runner.path).read_text(), runner.path).get("preprocessing") or {}
+    if "tokenizer" in found and (folder := runner.path.absolute().parent / found["tokenizer"]).is_dir():
+        found["tokenizer"] = str(folder)
+    if "layout" in found and runner.notes.get("channels_last"):
+        found["layout"] = "NCHW"
+    return found

@@ -133,7 +133,7 @@ def tidy(graph: Graph) -> None:
             rewrite(graph, operator, producers, readers)
 
 
-def _pad_before_transpose(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
+def _pad_before_transpose(graph: Graph, operator: Any, producers: Any, readers: Any) -> None:
     """Transpose, pad and transpose back is one pad."""
     pad = producers.get(operator.inputs[0])
     if graph.kind(operator) == "TRANSPOSE" and graph.kind(pad) in ("PAD", "MIRROR_PAD"):
@@ -153,14 +153,14 @@ def _undone(graph: Graph, transpose: Any, earlier: Any) -> int | None:
     return earlier.inputs[0] if order.tolist() == sorted(order) else None
 
 
-def _merge_transposes(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
+def _merge_transposes(graph: Graph, operator: Any, producers: Any, readers: Any) -> None:
     for position, tensor in enumerate(operator.inputs):
         if graph.kind(second := producers.get(tensor)) == "TRANSPOSE":
             source = _undone(graph, second, producers.get(second.inputs[0]))
             operator.inputs[position] = tensor if source is None else source
 
 
-def _reduce_before_transpose(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
+def _reduce_before_transpose(graph: Graph, operator: Any, producers: Any, readers: Any) -> None:
     """A mean over an image can run in either layout."""
     before = producers.get(operator.inputs[0])
     if graph.kind(operator) in ("MEAN", "REDUCE_MAX", "SUM") and graph.kind(before) == "TRANSPOSE":
@@ -170,7 +170,7 @@ def _reduce_before_transpose(graph: Graph, operator: Any, producers: dict[int, A
             operator.inputs = [before.inputs[0], graph.add_constant(order[axes])]
 
 
-def _transpose_weights_instead(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
+def _transpose_weights_instead(graph: Graph, operator: Any, producers: Any, readers: Any) -> None:
     """A dense layer can read a flattened image in any order, if its columns are in that order too."""
     if graph.kind(operator) != "FULLY_CONNECTED" or not graph.has_weights(operator):
         return
@@ -187,7 +187,7 @@ def _transpose_weights_instead(graph: Graph, operator: Any, producers: dict[int,
         reader.inputs[0] = before.inputs[0]
 
 
-def _pad_in_convolution(graph: Graph, operator: Any, producers: dict[int, Any], readers: Any) -> None:
+def _pad_in_convolution(graph: Graph, operator: Any, producers: Any, readers: Any) -> None:
     """Padding that equals the format's own "same" needs no operator."""
     pad, options = producers.get(operator.inputs[0]), operator.builtinOptions
     if graph.kind(operator) not in ("CONV_2D", "DEPTHWISE_CONV_2D") or graph.kind(pad) != "PAD":

@@ -23,6 +23,7 @@ def convert(flat: Flat, runtime: Runtime, path: Path) -> None:
     """Write a float file that agrees with `flat`, by the first of the runtime's converters that manages."""
     trials = list(_trials(flat))
     wrong: tuple[Converter, tuple[Tensor, ...]] | None = None
+    failure: BaseException
     for converter in runtime.backend.CONVERTERS:
         try:
             with quiet():

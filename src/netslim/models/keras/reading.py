@@ -64,8 +64,9 @@ def _describe(entry: dict[str, Any], version: int) -> Layer:
             f"layer {name!r} is a Lambda, which is stored as Python code, and opening a model runs no code. "
             "Replace it with a built-in layer, such as Rescaling, and save the model again."
         )
-    if (entry.get("module") or "keras").split(".")[0] not in ("keras", "tf_keras", "tensorflow"):
-        kind = f"{entry['module']}.{kind}"  # a user's class, whatever it is called
+    module = entry.get("module", "keras") or ""
+    if module.split(".")[0] not in ("keras", "tf_keras", "tensorflow") and kind not in MODELS:
+        kind = f"the custom {kind}"  # a user's class, even if it has the name of a built-in one
     inner = config["layers"] if kind in MODELS else []
     layers = [_describe(item, version) for item in inner]
     shape = config.get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")

@@ -6,9 +6,10 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from netslim.errors import NetslimError
-from netslim.models.keras.layers import Unsupported, translator
+from netslim.models.keras import layers, shaping  # noqa: F401  (they fill the table of translators)
 from netslim.models.keras.module import Builder, KerasModel, Shape, Value
 from netslim.models.keras.reading import MODELS, Layer
+from netslim.models.keras.settings import Unsupported, translator
 
 Reference = tuple[str, int, int]
 """A tensor: the layer that makes it, which of that layer's calls, and which of that call's outputs."""
