@@ -54,16 +54,23 @@ def test_no_labels_are_needed_and_the_teacher_is_untouched(
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
 
 
+def test_the_temperature_follows_the_teachers_scale(mlp, points, same_weights):
+    named, outputs = copy.deepcopy(mlp), 15 * functional.one_hot(points[1]).float()
+    distill(mlp, outputs, points, 1)
+    distill(named, outputs, points, 1, temperature=3)
+    assert same_weights(mlp, named)
+
+
 def test_the_teacher_answers_once_unless_the_inputs_change(teacher, narrow_convnet, images):
     counted, source = Counted(teacher), as_source(images)
     remembered = Teacher(counted)
     distill(narrow_convnet, remembered, source, 1)
     distill(narrow_convnet, remembered, source, 3)
-    assert 200 <= counted.samples < 230
+    assert 200 <= counted.samples < 200 + 2 * 80  # each call also looks at one batch
     counted.samples = 0
     distill(narrow_convnet, counted, source, 3, augment="flip mixup")
     distill(narrow_convnet, counted, images, 3, transform=lambda x: x + torch.rand(()))
-    assert 1200 <= counted.samples < 1230
+    assert 1200 <= counted.samples < 1200 + 2 * 80
 
 
 def test_kept_answers_are_those_of_the_same_samples(teacher, narrow_convnet, images):

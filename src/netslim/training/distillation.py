@@ -37,7 +37,7 @@ def distill(
     epochs: int | None = None,
     validation: Any = None,
     *,
-    temperature: float = 2.0,
+    temperature: float | None = None,
     label_weight: float | None = None,
     features: Features = False,
     feature_weight: float = 10.0,
@@ -47,9 +47,10 @@ def distill(
     """Train `student` in place to answer as `teacher` does. The data needs no labels.
 
     `teacher` is any callable, which is never changed, or its outputs for `data` from `predict`.
-    `label_weight` is the labels' share of the loss. `features` also matches inner layers: their names,
-    a dict from the student's names to the teacher's, or True for the last feature map.
-    The rest is as in `train`; without labels, validation scores agreement with the teacher.
+    `temperature` follows the size of the teacher's logits unless it is given, and `label_weight` is the
+    labels' share of the loss. `features` also matches inner layers: their names, a dict from the student's
+    names to the teacher's, or True for the last feature map. The rest is as in `train`; without labels,
+    validation scores agreement with the teacher.
     """
     student = unwrapped(student)
     recipe = recipe_for(student, data, options | {"epochs": epochs})
@@ -74,7 +75,9 @@ def distill(
         raise NetslimError(f"label_weight={label_weight} needs labels, and {source.name} has none. Omit it.")
     if label_weight is None:
         label_weight = 0.1 if source.labelled else 0.0
-    mix = _Mix(float(temperature), float(label_weight), _pairs(features), float(feature_weight))
+    mix = _Mix(
+        temperature and float(temperature), float(label_weight), _pairs(features), float(feature_weight)
+    )
     return fit(Distillation(student, source, validation, recipe, teacher, mix), clock)
 
 
@@ -108,9 +111,19 @@ def _pairs(features: Features) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def _temperature(logits: Tensor) -> float:
+    """One at which the teacher's first choice leads its second by 5, on average.
+
+    A teacher that has memorised its data needs softening to say anything about the other classes. One that
+    hedges needs none, and a small student would spend its capacity on those classes.
+    """
+    best, second = logits.topk(2).values.unbind(1)
+    return round(min(max(float((best - second).mean().nan_to_num()) / 5, 0.5), 4.0), 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Mix:
-    temperature: float
+    temperature: float | None
     label_weight: float
     features: dict[str, str]
     feature_weight: float
@@ -128,7 +141,7 @@ class Distillation(Objective):
     ) -> None:
         super().__init__(student, source, validation, recipe)
         self.teacher, self.mix = teacher, mix
-        self.smoothing = recipe.label_smoothing or 0.0
+        self.regularises = False  # the teacher has done that already
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -137,7 +150,7 @@ class Distillation(Objective):
             self.taps = stack.enter_context(tapped(self.model, list(self.mix.features), "student"))
             if isinstance(self.teacher, Tensor):
                 self.answers = Answers.given(send(self.teacher.detach(), self.outputs))
-                self._meet(self.answers.kept[0][:256])
+                self._meet(self.answers.kept[0][: self.recipe.batch_size])
             else:
                 self._engage(self.teacher, stack)
             yield
@@ -151,7 +164,7 @@ class Distillation(Objective):
         self.answers = Answers(None) if recipe.augment else teacher.answers(self.source, question)
         if self.validation is not None:
             self.exam = teacher.answers(self.validation, ((), recipe.output, device))
-        inputs = send(self.source.head(recipe.batch_size).inputs, self.like) if names else self.inputs
+        inputs = send(self.source.head(recipe.batch_size).inputs, self.like)
         outputs, *features = self._ask(inputs)
         self._meet(outputs)
         if names:
@@ -181,6 +194,8 @@ class Distillation(Objective):
             )
         self.teaching = Task(outputs, None)
         self.teaching.axis = self.task.axis
+        if self.task.classifies:
+            self.temperature = self.mix.temperature or _temperature(self.teaching.logits(outputs))
         # Without labels to tell, a loss of the user's means that the outputs are values and not classes.
         own = self.recipe.loss is not None and not self.task.takes_logits
         if own and not self.source.labelled:
@@ -211,10 +226,10 @@ class Distillation(Objective):
         taught, *features = example.taught
         mix = self.mix
         if self.task.classifies:
-            ours = (self.task.logits(outputs) / mix.temperature).log_softmax(1)
-            theirs = (self.teaching.logits(taught) / mix.temperature).softmax(1).to(ours.dtype)
+            ours = (self.task.logits(outputs) / self.temperature).log_softmax(1)
+            theirs = (self.teaching.logits(taught) / self.temperature).softmax(1).to(ours.dtype)
             # The square keeps the gradient's size the same at every temperature.
-            loss = functional.kl_div(ours, theirs, reduction="batchmean") * mix.temperature**2
+            loss = functional.kl_div(ours, theirs, reduction="batchmean") * self.temperature**2
         else:
             own = None if self.source.labelled else self.recipe.loss  # one for labels may not suit outputs
             loss = (own or functional.mse_loss)(outputs, taught).mean()

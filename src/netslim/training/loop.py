@@ -44,8 +44,11 @@ class Run:
         self.rates = (
             Rates(*state["rates"]) if state else ranks.gather(default_rates(model, objective.hesitates()))[0]
         )
+        strict = self.rates.new and objective.regularises
         if objective.smoothing is None:
-            objective.smoothing = 0.1 if self.rates.new else 0.0
+            objective.smoothing = 0.1 if strict else 0.0
+        if recipe.weight_decay is None and recipe.optimizer == "adamw":
+            recipe = dataclasses.replace(recipe, weight_decay=0.1 if strict else 0.01)
         precision = recipe.precision or pick_precision(model, objective.task.classifies)
         self.history = History(device=str(self.device), precision=precision)
         self.feed = Feed(objective.source, model, recipe, ranks, objective.like)

@@ -35,6 +35,8 @@ class Objective:
         self.helpers = nn.ModuleList()
         """Layers that train beside the model and are then thrown away."""
         self.smoothing, self.validation_loss = recipe.label_smoothing, recipe.loss
+        self.regularises = True
+        """Whether a new model gets label smoothing and strong weight decay by default."""
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:

@@ -49,9 +49,7 @@ def _builtin(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe)
     rate = recipe.lr or (sgd and (0.03 if rates.new else 0.001))
     parameters = {p: rates.adam[name] for name, p in model.named_parameters() if p.requires_grad}
     parameters |= dict.fromkeys(helpers.parameters(), 4e-3)
-    decay = recipe.weight_decay
-    if decay is None:
-        decay = (0.1 if rates.new else 0.01) if recipe.optimizer == "adamw" else 0.0
+    decay = recipe.weight_decay or 0.0
     groups = defaultdict(list)
     for parameter, default in parameters.items():
         # Rates are rounded to half octaves, since each group costs a call at every step.

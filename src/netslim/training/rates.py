@@ -60,7 +60,12 @@ def default_rates(model: nn.Module, hesitates: bool) -> Rates:
     typical = statistics.median([size for p, size in sizes.items() if p.dim() > 1 and size > 0] or [0.05])
     # Biases and norm scales start at any size, zero included, so they get at least a typical weight's.
     floors = {p: typical if p.dim() < 2 else typical / 10 for p in sizes}
-    adam = {name: fixed if p in new else share * max(floors[p], sizes[p]) for name, p in named.items()}
+    # A new unit with many inputs is pushed by all of them at once, and a ReLU that is pushed too far dies.
+    rates = {
+        p: min(fixed, 0.1 * (len(p) / p.numel()) ** 0.5) if p.dim() > 1 and p.numel() else fixed for p in new
+    }
+    rates |= {p: share * max(floors[p], sizes[p]) for p in sizes}
+    adam = {name: rates[p] for name, p in named.items()}
     return Rates(not sizes, adam)
 
 
