@@ -86,7 +86,7 @@ def test_slow_decay_survives_microsecond_gaps():
 def test_threads_give_the_same_result(monkeypatch, openmp):
     if not openmp:
         monkeypatch.setattr("netslim.events.cpu.threads._openmp", lambda: None)
-    values, rate, gaps, starts, rows = problem(64, 2, 30, [900, 300, 1, 1500, 40])
+    values, rate, gaps, starts, rows = problem(128, 2, 30, [900, 300, 1, 1500, 940])
     results = []
     for threads in (3, 1):
         torch.set_num_threads(threads)

@@ -46,8 +46,9 @@ def read_events(
     """
     if time_unit not in (None, *MICROSECONDS):
         raise NetslimError(f"time_unit={time_unit!r} is unknown. Choose from {', '.join(MICROSECONDS)}.")
-    sizes = [*([] if channels is None else [channels]), *np.ravel([] if sensor is None else sensor).tolist()]
-    if not all(isinstance(n, Integral) and 0 < int(n) < 2**31 for n in sizes) or np.size(sensor) > 3:
+    sides = np.ravel([] if sensor is None else sensor).tolist()
+    sizes = sides if channels is None else [channels, *sides]
+    if not all(isinstance(n, Integral) and 0 < int(n) < 2**31 for n in sizes) or len(sides) > 3:
         raise NetslimError(f"channels={channels}, sensor={sensor}: give whole numbers above 0.")
     return open_events(data, labels, classes, split, _layout(channels, sensor) | {"time_unit": time_unit}, {})
 
@@ -182,6 +183,7 @@ def _labels(data: Any, read: Any) -> Any:
     """Every label, unless that would mean reading every sample of a data set."""
     if isinstance(data, list | tuple) or isinstance(read(0)[1], str):
         return [read(index)[1] for index in range(len(data))]
+    base: Any
     base, index = (data.dataset, data.indices) if isinstance(data, Subset) else (data, range(len(data)))
     targets = getattr(base, "targets", ())
     if getattr(base, "target_transform", None) is None and len(targets) == len(base):

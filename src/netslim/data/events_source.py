@@ -53,9 +53,15 @@ def pixel_channels(x: Any, y: Any, polarity: Any, sensor: tuple[int, int]) -> An
     return x + sensor[0] * (y + sensor[1] * polarity)
 
 
+def joined(*parts: Events) -> Events:
+    return Events(
+        np.concatenate([part.times for part in parts]), np.concatenate([part.channels for part in parts])
+    )
+
+
 def pack(samples: Sequence[Events]) -> dict[str, Tensor]:
     """A batch as the model's keyword arguments."""
-    times, channels = (torch.from_numpy(np.concatenate(part)) for part in zip(*samples, strict=True))
+    times, channels = map(torch.from_numpy, joined(*samples))
     return {
         "lengths": torch.tensor([len(each.times) for each in samples]),
         "times": times,

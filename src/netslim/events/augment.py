@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from netslim.data import Batch
-from netslim.data.events_source import Events, pack, pixel_channels, unpack
+from netslim.data.events_source import Events, joined, pack, pixel_channels, unpack
 from netslim.events.presets import Preset
 
 CHANCE = 0.3  # of losing a chunk, and of each of the camera's shift, rotation and zoom
@@ -70,7 +70,7 @@ def drop_chunk(events: Events, share: float, random: Generator) -> Events:
         return events
     size = random.integers(1, int(share * count), endpoint=True)
     first = random.integers(count - size, endpoint=True)
-    return _joined(events.at(slice(first)), events.at(slice(first + size, None)))
+    return joined(events.at(slice(first)), events.at(slice(first + size, None)))
 
 
 def warp_time(events: Events, preset: Preset, random: Generator) -> Events:
@@ -89,7 +89,7 @@ def add_noise(events: Events, preset: Preset, random: Generator) -> Events:
     if not count or not len(events.times):
         return events
     times = random.integers(events.times.min(), events.times.max(), count, endpoint=True)
-    return _joined(events, Events(times, random.integers(preset.channels, size=count, dtype=np.int32)))
+    return joined(events, Events(times, random.integers(preset.channels, size=count, dtype=np.int32)))
 
 
 def move_pixels(events: Events, preset: Preset, random: Generator) -> Events:
@@ -126,7 +126,7 @@ def cutmix(samples: list[Events], random: Generator) -> tuple[list[Events], list
     """Each sample with a run of a donor's events in place of its own, the donors, and the runs' shares."""
     runs = []
     for events in samples:
-        size = random.integers(1, max(len(events.times), 2))
+        size = int(random.integers(1, max(len(events.times), 2)))
         first = random.integers(max(len(events.times) - size, 1))
         runs.append(events.at(slice(first, first + size)))
     donors, mixed, shares = random.permutation(len(samples)).tolist(), [], []
@@ -136,10 +136,6 @@ def cutmix(samples: list[Events], random: Generator) -> tuple[list[Events], list
             events.times.searchsorted(run.times[0]),
             events.times.searchsorted(run.times[-1], "right"),
         )
-        mixed.append(_joined(events.at(slice(before)), run, events.at(slice(after, None))))
+        mixed.append(joined(events.at(slice(before)), run, events.at(slice(after, None))))
         shares.append(len(run.times) / len(mixed[-1].times))
     return mixed, donors, shares
-
-
-def _joined(*parts: Events) -> Events:
-    return Events(*map(np.concatenate, zip(*parts, strict=True)))

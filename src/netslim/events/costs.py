@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from netslim.data import as_source
@@ -33,8 +34,8 @@ def rows(model: EventSSM, example: Any) -> Iterator[tuple[Any, ...]]:
     events = len(sequences(model.preset, **inputs)[0])
 
     def counts(weights: Tensor, *others: Tensor) -> tuple[int, ...]:
-        size, alive = (sum(map(count, (weights, *others))) for count in (Tensor.numel, Tensor.count_nonzero))
-        return size, size - int(alive), len(weights), int((~weights.flatten(1).any(1)).sum())
+        every = torch.cat([each.flatten() for each in (weights, *others)])
+        return len(every), int((every == 0).sum()), len(weights), int((~weights.flatten(1).any(1)).sum())
 
     def size(module: nn.Module) -> int:
         return sum(parameter.numel() for parameter in module.parameters())

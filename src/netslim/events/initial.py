@@ -44,7 +44,7 @@ def system(preset: Preset, inputs: int, outputs: int, size: int) -> dict[str, Te
     return {
         "eigenvalues": eigenvalues.repeat(blocks),
         "log_step": torch.empty(states).uniform_(math.log(preset.step_min), math.log(preset.step_max)),
-        "B": basis.mH @ truncated(size, inputs, 1 / size).cfloat(),
+        "B": basis.mH @ truncated(size, inputs, 1 / size).to(basis),
         "C": c,
         "D": torch.randn(inputs) if inputs == outputs else truncated(outputs, inputs, 2 / (inputs + outputs)),
     }

@@ -61,7 +61,7 @@ def plot_raster(data: Any, index: int = 0, path: PathLike | None = None) -> "Fig
     if labels is not None:
         title += f", class {source.classes[int(labels)] if source.classes else int(labels)}"
     shown = events.at(slice(None, None, len(events.times) // _MOST_DOTS + 1))
-    dots = {"markersize": 1.5, "markeredgewidth": 0, "rasterized": True}
+    dots: dict[str, Any] = {"markersize": 1.5, "markeredgewidth": 0, "rasterized": True}
     if sensor:
         canvas, (panel, picture) = figure(("Time (ms)", "Row"), ("Column", "Row"))
         shape = 2, sensor[1], sensor[0]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netslim.data.events_source import Events, Layout, decode, pack
+from netslim.data.events_source import Events, Layout, decode, joined, pack
 from netslim.errors import NetslimError
 from netslim.events.model import EventSSM
 from netslim.events.scan import Starts, as_complex, as_planes, scan
@@ -59,7 +59,7 @@ class Stream:
         piece = max(_PIECE // preset.window, 1) * preset.window
         for first in range(0, len(new.times), piece):
             part = new.at(slice(first, first + piece))
-            held = Events(*map(np.concatenate, zip(self._waiting, part, strict=True)))
+            held = joined(self._waiting, part)
             ready = (len(held.times) - after) // preset.window * preset.window
             if ready:
                 gaps = np.diff(held.times) if after else np.diff(held.times, prepend=self._before)

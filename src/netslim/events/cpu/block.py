@@ -16,6 +16,7 @@ from netslim.events.cpu.recurrence import STATE, advance, clear, retreat
 from netslim.events.cpu.simd import (
     LANES,
     Array,
+    Scalar,
     Vector,
     add,
     helper,
@@ -61,7 +62,7 @@ def _product(out: Array, a: Array, b: Array, accumulate: bool) -> None:
 
 
 @inlined
-def _moments(h: Array, i: int, epsilon: float) -> tuple[float, float]:
+def _moments(h: Array, i: int, epsilon: float) -> tuple[Scalar, Scalar]:
     """Layer norm's mean and inverse deviation of row i; the identity's if `epsilon` is 0."""
     if not epsilon:
         return np.float32(0), np.float32(1)

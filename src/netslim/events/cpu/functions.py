@@ -78,14 +78,13 @@ class _Scan(Function):
         hold: bool,
     ) -> Tensor:
         given = (
-            starts,
             _array(values) if rows is None else _spaced(_array(values)),
             np.empty(0, np.int32) if rows is None else _array(rows),
             _array(gaps),
         )
         out, rates = _matrix(len(gaps) // stride, len(rate)), _array(rate)
-        spread(lambda part: scan_forward(part, *given, stride, hold, *_memo(rates), out), starts, len(rate))
-        ctx.given = (*given, stride, hold)
+        spread(scan_forward, starts, len(rate), lambda: (*given, stride, hold, *_memo(rates), out))
+        ctx.starts, ctx.given = starts, (*given, stride, hold)
         ctx.save_for_backward(values, rate, result := torch.from_numpy(out))
         return result
 
@@ -93,18 +92,19 @@ class _Scan(Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, rate, out, d_out = map(_array, (*ctx.saved_tensors, gradient))
-        starts, _, rows, *_ = ctx.given
-        shared = None if len(rows) else _empty(*values.shape)
+        # Threads write different rows of the inputs' gradient, but may write the same rows of a table's.
+        table = len(ctx.given[1]) > 0
+        d_values, d_rates = [] if table else [_empty(*values.shape)], []
 
-        def job(part: Array) -> tuple[Array, Array]:
+        def arguments() -> tuple:
             keys, memo = _memo(rate)
-            d_values = _zeros(*values.shape) if shared is None else shared
-            scan_backward(part, *ctx.given, keys, memo, out, d_out, d_values)
-            return d_values, memo[GRADIENT]
+            d_rates.append(memo[GRADIENT])
+            if table:
+                d_values.append(_zeros(*values.shape))
+            return *ctx.given, keys, memo, out, d_out, d_values[-1]
 
-        d_values, d_rate = zip(*spread(job, starts, len(rate)), strict=True)
-        results = _summed(d_values) if shared is None else shared, _summed(d_rate)
-        return *map(torch.from_numpy, results), *[None] * 5
+        spread(scan_backward, ctx.starts, len(rate), arguments)
+        return torch.from_numpy(_summed(d_values)), torch.from_numpy(_summed(d_rates)), *[None] * 5
 
 
 def scan(
@@ -128,7 +128,7 @@ class Pool(Function):
     def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor, starts: Array, stride: int) -> Tensor:
         given, width = (_array(rows), _array(weights), stride), table.shape[1]
         values, out = _array(table), _empty(len(rows) // stride, width)
-        spread(lambda part: pool_rows(part, starts, values, *given, out, False), starts, width)
+        spread(pool_rows, starts, width, lambda: (values, *given, out, False))
         ctx.given = starts, given, table.shape
         return torch.from_numpy(out)
 
@@ -136,13 +136,14 @@ class Pool(Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (starts, given, shape), d_out = ctx.given, _array(gradient)
+        d_tables = []
 
-        def job(part: Array) -> Array:
-            d_table = _zeros(*shape)
-            pool_rows(part, starts, d_table, *given, d_out, True)
-            return d_table
+        def arguments() -> tuple:
+            d_tables.append(_zeros(*shape))
+            return d_tables[-1], *given, d_out, True
 
-        return torch.from_numpy(_summed(spread(job, starts, shape[1]))), *[None] * 4
+        spread(pool_rows, starts, shape[1], arguments)
+        return torch.from_numpy(_summed(d_tables)), *[None] * 4
 
 
 class _Block(Function):
@@ -164,15 +165,13 @@ class _Block(Function):
 
         kept, out = buffers(count) if keep else (), _empty(count, width)
         v = _matrix(len(h), planes) if keep and stride > 1 else None
-        given = starts, h, gaps, weights, stride, recur, epsilon
+        given = h, gaps, weights, stride, recur, epsilon, keep, vectors, *matrices, masks
 
-        def job(part: Array) -> None:
-            block_forward(
-                part, *given, keep, vectors, *matrices, masks, *_memo(rate), _empty(1, tile, width),
-                _matrix(tile, planes) if v is None else v, *(kept or buffers(TILE)), out,
-            )  # fmt: skip
+        def arguments() -> tuple:
+            own = _empty(1, tile, width), _matrix(tile, planes) if v is None else v
+            return *given, *_memo(rate), *own, *(kept or buffers(TILE)), out
 
-        spread(job, starts, stride * width * planes // 4)
+        spread(block_forward, starts, stride * width * planes // 4, arguments)
         if training:
             ctx.constants = starts, gaps, weights, stride, recur, epsilon, masks
             # As tensors, so that autograd frees them as it goes and notices a change in place.
@@ -187,25 +186,23 @@ class _Block(Function):
         h, vectors, c, w, b, rate, *kept = saved
         (width, planes), tile, d_out = c.shape, max(TILE, stride), _array(gradient)
         b, rate = (b, rate) if recur else (c[:0], gaps[:0])
-        given = starts, h, gaps, weights, stride, recur, epsilon, vectors, *map(_spaced, (b, c, w)), masks
+        given = h, gaps, weights, stride, recur, epsilon, vectors, *map(_spaced, (b, c, w)), masks
         d_in, d_x = _empty(*h.shape), None if recur else _matrix(len(h), planes)
+        sums, d_rates = [], []
 
-        def job(part: Array) -> tuple[Array, Array]:
-            keys, memo = _memo(rate)
-            sums, scratch, d_v = (
-                _zeros(4 + 2 * planes + width, width),
-                _empty(5, tile, width),
-                _matrix(tile, planes),
-            )
-            results = (d_v if stride == 1 else _matrix(TILE, planes), scratch[4]) if recur else (d_x, d_in)
-            block_backward(part, *given, keys, memo, scratch, *kept, d_out, d_v, *results, d_in, *parts(sums))
-            return sums, memo[GRADIENT]
+        def parts(stacked: Array) -> tuple[Array, ...]:
+            return stacked[:4], stacked[4 : 4 + planes], stacked[4 + planes : -width], stacked[-width:]
 
-        def parts(sums: Array) -> tuple[Array, ...]:
-            return sums[:4], sums[4 : 4 + planes], sums[4 + planes : -width], sums[-width:]
+        def arguments() -> tuple:
+            (keys, memo), scratch, d_v = _memo(rate), _empty(5, tile, width), _matrix(tile, planes)
+            sums.append(_zeros(4 + 2 * planes + width, width))
+            d_rates.append(memo[GRADIENT])
+            inner = (d_v if stride == 1 else _matrix(TILE, planes), scratch[4]) if recur else (d_x, d_in)
+            return *given, keys, memo, scratch, *kept, d_out, d_v, *inner, d_in, *parts(sums[-1])
 
-        sums, d_rate = map(_summed, zip(*spread(job, starts, stride * width * planes // 4), strict=True))
-        d_vectors, d_b, d_c, d_w = parts(sums)
+        spread(block_backward, starts, stride * width * planes // 4, arguments)
+        (d_vectors, d_b, d_c, d_w), d_rate = parts(_summed(sums)), _summed(d_rates)
+        results: tuple
         if recur:
             results = d_in, d_vectors, d_c.T, d_w, d_b, d_rate, None, None
         else:

@@ -9,6 +9,7 @@ import numpy as np
 from netslim.events.cpu.simd import (
     LANES,
     Array,
+    Scalar,
     Vector,
     add,
     complex_expm1,
@@ -43,7 +44,7 @@ def _decay(keys: Array, memo: Array, re: int, im: int, gap: float) -> tuple[Vect
 
 
 @inlined
-def _row(rows: Array, k: int) -> int:
+def _row(rows: Array, k: int) -> Scalar:
     return np.int64(rows[np.uint64(k)]) if len(rows) else k
 
 
@@ -92,8 +93,8 @@ def retreat(
     out: Array,
     d_out: Array,
     d_values: Array,
-    later: float,
-) -> float:
+    later: Scalar,
+) -> Scalar:
     """Carry the adjoint g back over `gaps`. Takes and returns the time until the next written state.
 
     Whatever is in the state at that distance reaches it as exp(rate elapsed), so the rate's gradient is

@@ -22,7 +22,7 @@ inlined = register_jitable(forceinline=True, **_OPTIONS)
 
 Array = Any
 """A NumPy array whose last axis is contiguous."""
-Vector = Any
+Scalar = Vector = Any
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)

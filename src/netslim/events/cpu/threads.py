@@ -6,6 +6,7 @@ PyTorch's OpenMP threads, which spin for milliseconds after each operation, so t
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,35 +16,38 @@ import torch
 
 from netslim.events.cpu.simd import Array
 
-_LEAST_WORK = 2**17  # for each thread; below this many numbers, waking one costs more than it saves
+_LEAST_WORK = 2**19  # for each thread; below this many numbers, waking one costs more than it saves
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def spread(job: Callable[[Array], Any], starts: Array, width: int) -> list[Any]:
-    """The results of `job(samples)` for shares with equal numbers of rows, each `width` numbers of work."""
+def spread(kernel: Callable[..., None], starts: Array, width: int, arguments: Callable[[], tuple]) -> None:
+    """Call `kernel(samples, starts, *arguments())` for shares of the rows, each `width` numbers of work.
+
+    Every share's arguments are made first: threads that run Python would queue for the interpreter.
+    """
     count = min(torch.get_num_threads(), len(starts) - 1, int(starts[-1]) * width // _LEAST_WORK)
     if count < 2:
-        return [job(np.arange(len(starts) - 1))]
+        return kernel(np.arange(len(starts) - 1), starts, *arguments())
     lengths = np.diff(starts).tolist()
     loads, shares = [0] * count, [list[int]() for _ in range(count)]
     for sample in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         lightest = loads.index(min(loads))
         shares[lightest].append(sample)
         loads[lightest] += lengths[sample]
-    return _run([functools.partial(job, np.array(share)) for share in shares])
+    _run([functools.partial(kernel, np.array(share), starts, *arguments()) for share in shares])
 
 
-def _run(tasks: list[Callable[[], Any]]) -> list[Any]:
+def _run(tasks: list[Callable[[], Any]]) -> None:
     if (parallel := _openmp()) is None:
-        with ThreadPoolExecutor(len(tasks) - 1) as pool:
-            others = [pool.submit(task) for task in tasks[1:]]
-            return [tasks[0](), *(other.result() for other in others)]
-    waiting, results, errors = iter(enumerate(tasks)), [None] * len(tasks), []
+        with ThreadPoolExecutor(len(tasks)) as pool:
+            list(pool.map(operator.call, tasks))
+        return
+    waiting, errors = iter(tasks), []
 
     def work(_: object = None) -> None:
         try:
-            for index, task in waiting:
-                results[index] = task()
+            for task in waiting:
+                task()
         except BaseException as error:  # Ctrl-C too: nothing may unwind through the C library
             errors.append(error)
 
@@ -51,7 +55,6 @@ def _run(tasks: list[Callable[[], Any]]) -> list[Any]:
     parallel(_Task(work), None, torch.get_num_threads(), 0)
     if errors:
         raise errors[0]
-    return results
 
 
 @functools.cache
