@@ -31,11 +31,12 @@ class LeanAdamW:
 
     @torch.no_grad()
     def step(self) -> None:
+        if counters := [state["step"] for p, state in self.state.items() if p.grad is not None]:
+            torch._foreach_add_(counters, 1)
         for group in self.param_groups:
             if not (moved := [p for p in group["params"] if p.grad is not None]):
                 continue
             means, squares, steps = zip(*(self.state[p].values() for p in moved), strict=True)
-            torch._foreach_add_(steps, 1)
             torch._fused_adamw_(
                 moved,
                 [_dense(p.grad) for p in moved],

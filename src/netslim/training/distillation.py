@@ -111,6 +111,13 @@ def _pairs(features: Features) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def _divergence(ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+    """Kullback-Leibler, times the temperature squared, which keeps the gradient's size the same."""
+    target = (theirs / temperature).softmax(1)
+    total = (target.xlogy(target) - target * (ours / temperature).log_softmax(1)).sum()
+    return total * (temperature**2 / len(ours))
+
+
 def _temperature(logits: Tensor) -> float:
     """One at which the teacher's first choice leads its second by 5, on average.
 
@@ -226,10 +233,7 @@ class Distillation(Objective):
         taught, *features = example.taught
         mix = self.mix
         if self.task.classifies:
-            ours = (self.task.logits(outputs) / self.temperature).log_softmax(1)
-            theirs = (self.teaching.logits(taught) / self.temperature).softmax(1).to(ours.dtype)
-            # The square keeps the gradient's size the same at every temperature.
-            loss = functional.kl_div(ours, theirs, reduction="batchmean") * self.temperature**2
+            loss = _divergence(self.task.logits(outputs), self.teaching.logits(taught), self.temperature)
         else:
             own = None if self.source.labelled else self.recipe.loss  # one for labels may not suit outputs
             loss = (own or functional.mse_loss)(outputs, taught).mean()

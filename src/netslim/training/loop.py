@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from netslim import display
 from netslim.calls import evaluating, map_tensors
@@ -17,6 +16,7 @@ from netslim.training.clock import Clock
 from netslim.training.devices import pick_precision
 from netslim.training.feed import Feed
 from netslim.training.history import Epoch, History, Score
+from netslim.training.ledger import Ledger
 from netslim.training.objective import Objective
 from netslim.training.optimizers import Schedule, follow_parameters, make_optimizer
 from netslim.training.ranks import Ranks
@@ -56,7 +56,7 @@ class Run:
         self.schedule = Schedule(self.optimizer, recipe)
         self.forward = forward_of(model, recipe.output, context)
         self.done, self.fraction = 0, 0.0  # steps of this epoch; share of the run
-        self.tally, self.unread = Tally(), list[tuple[int, int, Tensor]]()
+        self.ledger = Ledger(objective.task)
         self.best_merit, self.validation_seconds = -math.inf, 0.0
         self.random: dict[str, Any] | None = None
         self.step = Step(objective, self.optimizer, context, precision, ranks)
@@ -116,7 +116,8 @@ class Run:
         figures = self.update(examples, weights, self.fraction)
         self.schedule.advance()
         self.done, history.steps = self.done + 1, history.steps + 1
-        self.unread += [(history.steps, *pair) for pair in zip(counts, figures, strict=True)]
+        for pair in zip(counts, figures, strict=True):
+            self.ledger.add(history.steps, *pair)
 
         by_steps = history.steps / (recipe.epochs * self.feed.steps) if recipe.epochs else 0.0
         by_clock, overdue = self.clock.tick(self._reserve()), 0.0
@@ -142,16 +143,9 @@ class Run:
         return min(steps * self.clock.step / 2, (self.recipe.seconds or 0) / 2)
 
     def _read_losses(self) -> None:
-        unread, self.unread = self.unread, []
-        rows = torch.stack([figures for *_, figures in unread]).tolist() if unread else []
-        failed = math.inf
-        for (step, count, _), (loss, *hits) in zip(unread, rows, strict=True):
-            self.tally.add(count, loss, hits)
-            failed = failed if math.isfinite(loss) else min(failed, step)
-        if (failed := -self.ranks.largest([-failed], self.device)[0]) < math.inf:
+        if (failed := -self.ranks.largest([-self.ledger.read()], self.device)[0]) < math.inf:
             self._diverged(int(failed), "The loss")
-        if rows:
-            self.show(self.fraction, f"epoch {len(self.history.epochs) + 1}, loss {rows[-1][0]:.3f}")
+        self.show(self.fraction, f"epoch {len(self.history.epochs) + 1}, loss {self.ledger.latest:.3f}")
 
     def _diverged(self, step: int, what: str) -> None:
         self._fall_back()
@@ -168,9 +162,9 @@ class Run:
             self._diverged(self.history.steps + 1, "A weight")
         self.ranks.align(self.model)
         held = self._validate()
-        epoch = Epoch(number, self.clock.elapsed(), self.tally.score(self.ranks), held)
+        epoch = Epoch(number, self.clock.elapsed(), self.ledger.count().score(self.ranks), held)
         self.history.epochs.append(epoch)
-        self.done, self.tally = 0, Tally()
+        self.done, self.ledger.tally = 0, Tally()
         if held is None:
             return
         merit = _merit(held, self.recipe.metric)
@@ -221,7 +215,10 @@ class Run:
     def _save(self) -> None:
         if self.recipe.checkpoint is None:
             return
-        own = {"random": randomness.random_state(self.device), "tally": dataclasses.astuple(self.tally)}
+        own = {
+            "random": randomness.random_state(self.device),
+            "tally": dataclasses.astuple(self.ledger.count()),
+        }
         state = {name: part.state_dict() for name, part in self._parts().items()} | {
             "ranks": self.ranks.gather(own),
             "kept": self.kept if self.history.best_epoch else None,
@@ -247,7 +244,7 @@ class Run:
             self.history.epochs.append(Epoch(**epoch | scores))
         if self.done and self.ranks.rank < len(state["ranks"]):
             own = state["ranks"][self.ranks.rank]
-            self.random, self.tally = own["random"], Tally(*own["tally"])
+            self.random, self.ledger.tally = own["random"], Tally(*own["tally"])
 
 
 def _merit(score: Score, metric: object) -> float:

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from netslim.calls import map_tensors, tensors
 from netslim.data.probe import random_state
+from netslim.training.ledger import Figures
 from netslim.training.objective import Example
 from netslim.training.optimizers import Schedule
 from netslim.training.ranks import Ranks
@@ -36,12 +37,12 @@ class Replay:
         self.rates = self.peaks.clone()
         self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self.seen: Counter[Any] = Counter()
-        self.graphs: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self.graphs: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Figures]] = {}
         self.possible = True
 
     def __call__(
         self, examples: Sequence[Example], weights: Sequence[float], fraction: float
-    ) -> list[Tensor]:
+    ) -> list[Figures]:
         if not self.possible:
             return self.step(examples, weights, fraction)
         (example,) = examples
@@ -57,9 +58,9 @@ class Replay:
             slot.copy_(tensor)
         torch.mul(self.peaks, self.schedule.now, out=self.rates)
         graph.replay()
-        return [figures.clone()]
+        return [tuple(map(torch.clone, figures))]
 
-    def _eager(self, example: Example, fraction: float, watch: bool) -> list[Tensor]:
+    def _eager(self, example: Example, fraction: float, watch: bool) -> list[Figures]:
         """On the stream that captures, since autograd ties each gradient to the stream that first made it."""
         self.stream.wait_stream(torch.cuda.current_stream())
         try:
@@ -70,7 +71,7 @@ class Replay:
 
     def _watched(
         self, examples: Sequence[Example], weights: Sequence[float], fraction: float
-    ) -> list[Tensor]:
+    ) -> list[Figures]:
         before, mode = _host_state(self.step.model), torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:

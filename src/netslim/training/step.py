@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from netslim.calls import call, pick
 from netslim.errors import NetslimError, brief
+from netslim.training.ledger import Figures
 from netslim.training.losses import penalty_of
 from netslim.training.objective import Example, Objective
 from netslim.training.ranks import Ranks
@@ -33,8 +34,7 @@ class _Measured(nn.Module):
         lowered = functools.partial(torch.autocast, objective.like.device.type, torch.bfloat16, True, False)
         self.autocast: Callable[[], Any] = lowered if precision == "bfloat16" else contextlib.nullcontext
 
-    def forward(self, example: Example) -> tuple[Tensor, Tensor]:
-        """What to minimise, and the figures to report: the loss, then `Task.hits` if there are classes."""
+    def forward(self, example: Example) -> tuple[Tensor, Figures]:
         objective = self.objective
         with self.autocast(), self.context():
             result = self.run(example.inputs)
@@ -50,10 +50,8 @@ class _Measured(nn.Module):
         if self.penalty is not None:
             with self.context():
                 loss = loss + self.penalty()
-        figures, truth = loss.detach().float()[None], objective.truth(example)
-        if truth is not None and objective.task.counts:
-            figures = torch.cat([figures, objective.task.hits(outputs.detach(), truth)])
-        return loss, figures
+        truth = objective.truth(example) if objective.task.counts else None
+        return loss, (loss.detach(),) if truth is None else (loss.detach(), outputs.detach(), truth)
 
 
 class Step:
@@ -76,7 +74,7 @@ class Step:
 
     def __call__(
         self, examples: Sequence[Example], weights: Sequence[float], fraction: float
-    ) -> list[Tensor]:
+    ) -> list[Figures]:
         """Update the weights from these batches, each with its weight. Returns each one's figures."""
         self.clear()
         figures = []
@@ -94,7 +92,7 @@ class Step:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _gradients(self, example: Example, weight: float) -> Tensor:
+    def _gradients(self, example: Example, weight: float) -> Figures:
         try:
             loss, figures = self.measured(example)
             (loss if weight == 1 else loss * weight).backward()
@@ -107,8 +105,8 @@ class Step:
             if self.proven:  # the model and the options are sound, so the remedy below would mislead
                 raise
             raise NetslimError(
-                f"The first training step failed: {brief(error)}. Check that the model runs in training mode on "
-                f"batches of {self.recipe.batch_size}."
+                f"The first training step failed: {brief(error)}. "
+                f"Check that the model runs in training mode on batches of {self.recipe.batch_size}."
             ) from error
         self.proven = True
         return figures
