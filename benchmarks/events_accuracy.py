@@ -1,7 +1,8 @@
 """Event-SSM's accuracy, and the two gap conventions side by side.
 
     python benchmarks/events_accuracy.py DATA tutorial nmnist shd    # scored on the test sets
-    python benchmarks/events_accuracy.py DATA gaps --seeds 3         # on a fifth of the training sets
+    python benchmarks/events_accuracy.py DATA gaps-shd --seeds 3     # on a fifth of the training sets
+    python benchmarks/events_accuracy.py DATA shd prune --out DIR    # prunes the model that shd saves
 
 DATA holds spoken-digit-spikes/ and nmnist-small/.
 """
@@ -21,6 +22,12 @@ TASKS: dict[str, tuple[str, Any, dict[str, Any]]] = {
     "tutorial": ("spoken-digit-spikes", [0, 1], {"validation": 0.2}),
     "shd": ("spoken-digit-spikes", None, {"epochs": 10}),
     "nmnist": ("nmnist-small", None, {}),
+}
+COMPARISONS = {
+    "gaps-shd": ("shd", "spoken-digit-spikes"),
+    "gaps-tutorial": ("tutorial", "spoken-digit-spikes"),
+    "gaps-nmnist": ("nmnist", "nmnist-small"),
+    "gaps-lags": ("tutorial", None),
 }
 
 
@@ -49,29 +56,41 @@ def report(title: str, scores: list[float]) -> None:
     )
 
 
-def compare_gaps(folder: Path, seeds: range) -> None:
-    tasks = {
-        "ten digits": ("tutorial", read(folder / "spoken-digit-spikes")),
-        "N-MNIST": ("nmnist", read(folder / "nmnist-small")),
-        "lags": ("tutorial", read(lags())),
-    }
-    for title, (preset, data) in tasks.items():
-        rest, held_out = data.split(0.2)
-        for gaps in ("before", "after"):
-            models = [trained(preset, rest, seed, {}, gaps=gaps)[0] for seed in seeds]
-            report(f"{title}, {preset}, gaps={gaps}", [netslim.evaluate(m, held_out).top1 for m in models])
+def compare_gaps(task: str, folder: Path, seeds: range) -> None:
+    preset, name = COMPARISONS[task]
+    rest, held_out = read(folder / name if name else lags()).split(0.2)
+    for gaps in ("before", "after"):
+        models = [
+            trained(preset, rest, seed, {"epochs": 10} if preset == "shd" else {}, gaps=gaps)[0]
+            for seed in seeds
+        ]
+        report(f"{task}, gaps={gaps}", [netslim.evaluate(model, held_out).top1 for model in models])
+
+
+def pruned(path: Path, folder: Path) -> None:
+    model, data = netslim.load(path), folder / "spoken-digit-spikes"
+    example = read(data).example()
+    for amount in (0.25, 0.5, 0.75):
+        smaller = netslim.prune(model, data, amount, progress=False), netslim.prune(model, None, amount)
+        repaired, blind = (netslim.evaluate(each, data).top1 for each in smaller)
+        share = netslim.summary(smaller[0], example).macs / netslim.summary(model, example).macs
+        print(f"{amount:.0%} of the states removed, {share:.0%} of the MACs kept: ", end="")
+        print(f"{repaired:.2f}%; {blind:.2f}% without data")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("tasks", nargs="+", choices=[*TASKS, "gaps"])
+    parser.add_argument("tasks", nargs="+", choices=[*TASKS, *COMPARISONS, "prune"])
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--out", type=Path, help="a folder for the models")
     options = parser.parse_args()
     for task in options.tasks:
-        if task == "gaps":
-            compare_gaps(options.data, range(options.seeds))
+        if task == "prune":
+            pruned(options.out / "shd-0.safetensors", options.data)
+            continue
+        if task in COMPARISONS:
+            compare_gaps(task, options.data, range(options.seeds))
             continue
         name, classes, recipe = TASKS[task]
         data, test = (read(options.data / name, classes=classes, split=split) for split in ("train", "test"))

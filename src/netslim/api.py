@@ -10,6 +10,7 @@ from torch import nn
 
 from netslim import events, graph, models, pruning, runtimes, training
 from netslim.calls import Inputs, seeded
+from netslim.data import Source
 from netslim.errors import NetslimError
 from netslim.events.model import from_name, names_one
 from netslim.files import PathLike
@@ -170,4 +171,5 @@ def benchmark(models: Any, example: Inputs, *args: Any, **kwargs: Any) -> runtim
         models = {Path(models).name if isinstance(models, str | os.PathLike) else "model": models}
     # The timer opens exported files itself, with its own number of threads.
     opened = {name: model if _is_exported(model) else _opened(model) for name, model in models.items()}
+    example = example.example(1) if isinstance(example, Source) else example
     return runtimes.benchmark(opened, example, *args, **kwargs)

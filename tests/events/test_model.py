@@ -115,6 +115,15 @@ def test_simultaneous_events_and_one_event_train(small, batch, settings):
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
+def test_it_stays_in_full_precision(small, batch):
+    model, inputs = small(), batch(60)
+    with torch.autocast("cpu"):
+        lowered = model(inputs)
+    assert torch.equal(lowered, model(**inputs))
+    with pytest.raises(NetslimError, match="more precision"):
+        model.half()(**inputs)
+
+
 def test_only_differences_of_time_count(small, batch):
     model, inputs = small(), batch(60)
     assert torch.equal(model(**inputs), model(**inputs | {"times": inputs["times"] + 1_700_000_000_000_000}))

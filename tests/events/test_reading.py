@@ -75,6 +75,8 @@ def test_a_model_reads_the_classes_that_it_learned(tmp_path):
     assert as_source(path, model=model).head(9).labels.tolist() == [1, 0]
     with pytest.raises(NetslimError, match="learned the classes"):
         as_source(read(path, classes=[1, 2]), model=model)
+    with pytest.raises(NetslimError, match="has channels=700, and the model sensor"):
+        as_source(path, model=EventSSM("nmnist"))
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,9 @@ def open_events(
         raise NetslimError(f"{getattr(source, 'name', data)} is not event data. Give {_FORMS}.")
     if opened:
         assert isinstance(source, EventSource)
-        changes = ({} if source.declared else usual) | {key: value for key, value in given.items() if value}
+        # The only files that do not declare their size hold sound, so a camera model's says nothing of them.
+        known = source.declared or (isinstance(data, str | os.PathLike) and usual.get("sensor"))
+        changes = ({} if known else usual) | {key: value for key, value in given.items() if value}
         source.describe(source.layout._replace(**changes), source.classes)
     if classes is not None:
         source = _choose(source, range(classes) if isinstance(classes, int) else classes)

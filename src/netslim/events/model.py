@@ -86,10 +86,17 @@ class EventSSM(nn.Module):
                 width = chosen.width * growth
         self.head = initial.dense(width, chosen.classes)
 
-    def forward(self, lengths: Tensor, times: Tensor, channels: Tensor) -> Tensor:
-        final = self.encode(*sequences(self.preset, lengths, times, channels))
-        sums, weights = self.gather(final)
-        return self.head(sums / weights)
+    def forward(self, lengths: Any, times: Any = None, channels: Any = None) -> Tensor:
+        """The three may also come as one dict."""
+        if isinstance(lengths, Mapping):
+            lengths, times, channels = map(lengths.get, ("lengths", "times", "channels"))
+        if self.embedding.element_size() < 4:
+            raise NetslimError(
+                f"Event-SSM's decays need more precision than {self.embedding.dtype}. Call float()."
+            )
+        with torch.autocast(self.embedding.device.type, enabled=False):
+            sums, weights = self.gather(self.encode(*sequences(self.preset, lengths, times, channels)))
+            return self.head(sums / weights)
 
     def encode(
         self, tokens: Tensor, gaps: Tensor, starts: Any, solvers: Sequence[Callable[..., Tensor]] = ()
