@@ -120,8 +120,8 @@ def test_admm_comes_close_to_the_best_of_all_masks():
     found = best = by_magnitude = 0
     for _ in range(8):
         hessian, weight = problem(8, 1)
-        sparse, mask = Sparsifier(weight.T[None], hessian[None], torch.ones(1, 1, 1)).solve(
-            lambda s: keep_share(s, 0.5)
+        sparse, mask = Sparsifier(hessian[None], torch.ones(1, 1, 1)).solve(
+            weight.T[None], lambda s: keep_share(s, 0.5)
         )
         assert mask.sum() == 4 and not sparse[~mask].any()
         change = sparse[0].T - weight

@@ -105,8 +105,9 @@ def test_removing_channels_keeps_the_masks_of_what_stays(models, shrink):
     sparse = prune(model, x, 0.5, pattern="weights")
     small = prune(sparse, x, {"0": 0.25}, shrink=shrink)
     assert error(small, sparse, x) < 0.1 * float(model(x).detach().var(0).mean())
+    removed = small[2].weight == 0
     own_loop(small, x)
-    assert torch.equal(make_permanent(small)[4].weight == 0, sparse[4].weight == 0)
+    assert zeros(small[2].weight) > 0.4 and torch.equal(make_permanent(small)[2].weight == 0, removed)
 
 
 def test_masks_come_back_from_a_pt2_unless_made_permanent(models, tmp_path):

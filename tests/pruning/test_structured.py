@@ -13,7 +13,7 @@ from netslim import NetslimError
 from netslim.calls import call, pick
 from netslim.data import as_source
 from netslim.graph.cost import count_macs, count_parameters
-from netslim.pruning import Pruner, apply, choose, masks_of, matrix, prune, refit, survey
+from netslim.pruning import Pruner, apply, choose, masks_of, matrix, prune, survey, walk
 
 
 @torch.no_grad()
@@ -184,17 +184,18 @@ def test_a_survey_predicts_and_serves_any_cost(networks, monkeypatch):
     small = apply(found, choices[1])
     with torch.no_grad():
         assert 0.1 < float((small(x) - network(x)).square().mean() / network(x).var()) / choices[1].error < 3
+    assert error(apply(found, choices[1], thorough=True), network, x) < error(small, network, x)
 
     held = []
-    advance = refit._Walk._advance
-    monkeypatch.setattr(refit, "STATE_BYTES", 400_000)
-    monkeypatch.setattr(refit._Walk, "_advance", lambda *args: held.append(args[1]) or advance(*args))
+    advance = walk.Walk._advance
+    monkeypatch.setattr(walk, "STATE_BYTES", 400_000)
+    monkeypatch.setattr(walk.Walk, "_advance", lambda *args: held.append(args[1]) or advance(*args))
     sizes = []
     capped = apply(
         found,
         choices[1],
         update=lambda _: sizes.append(
-            sum(refit._bytes(s.dense) + refit._bytes(s.pruned) for s in {id(s): s for s in held}.values())
+            sum(walk._bytes(s.dense) + walk._bytes(s.pruned) for s in {id(s): s for s in held}.values())
         ),
     )
     assert max(sizes) <= 400_000

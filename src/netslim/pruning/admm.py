@@ -11,41 +11,42 @@ import torch
 from torch import Tensor
 
 _WORK = 3e11  # multiply-accumulates to spend on a layer, within these numbers of steps:
-_MIN_STEPS, _MAX_STEPS = 24, 100
+_MIN_STEPS, _MAX_STEPS = 24, 60
 _FIRST_PENALTY, _LAST_PENALTY, _POLISH_PENALTY = 0.05, 1.0, 0.3
 
 
 class Sparsifier:
-    """Factors one layer's problem, for `target [parts, outputs, features]`, and solves it for any masks."""
+    """Factors one layer's H and G, and then solves for any target and kind of mask."""
 
-    def __init__(self, target: Tensor, hessian: Tensor, metric: Tensor) -> None:
+    def __init__(self, hessian: Tensor, metric: Tensor) -> None:
         across, h_values, self._h_vectors = _spectrum(hessian)
         down, g_values, self._g_vectors = _spectrum(metric)
         self._mix = torch.mul if metric.shape[-1] == 1 else torch.matmul  # 1 x 1 stands for the identity
-        self._dtype = target.dtype
         self._scale = down[:, :, None] * across[:, None]
         self._curvature = g_values[:, :, None] * h_values[:, None]
-        self._dense = target.to(self._scale) * self._scale
-        self._pull = self._curvature * self._rotated(self._dense)
-        self._affordable = _WORK / (2 * target.numel() * (target.shape[2] + metric.shape[-1]))
 
-    def solve(self, keep: Callable[[Tensor], Tensor], steps: int = _MAX_STEPS) -> tuple[Tensor, Tensor]:
-        """`(weight, mask)`, where `keep` turns scores into a mask."""
-        steps = int(min(max(self._affordable, _MIN_STEPS), steps))
+    def solve(
+        self, target: Tensor, keep: Callable[[Tensor], Tensor], steps: int = _MAX_STEPS
+    ) -> tuple[Tensor, Tensor]:
+        """`(weight, mask)` for `target [parts, outputs, features]`. `keep` turns scores into a mask."""
+        dense = target.to(self._scale) * self._scale
+        pull = self._curvature * self._rotated(dense)
+        affordable = _WORK / (2 * target.numel() * sum(self._scale.shape[1:]))
+        steps = int(min(max(affordable, _MIN_STEPS), steps))
         choosing = steps * 3 // 4
-        sparse, dual = self._dense, torch.zeros_like(self._dense)
+        sparse, dual = dense, torch.zeros_like(dense)
         for step in range(steps):
             # The growing penalty makes the mask settle; a mild one then converges fastest under that mask.
             penalty = _FIRST_PENALTY * (_LAST_PENALTY / _FIRST_PENALTY) ** (step / (choosing - 1))
             penalty = penalty if step < choosing else _POLISH_PENALTY
-            free = (self._pull + self._rotated(penalty * sparse - dual)) / (self._curvature + penalty)
+            free = (pull + self._rotated(penalty * sparse - dual)) / (self._curvature + penalty)
             free = self._mix(self._g_vectors, free) @ self._h_vectors.mT
             proposal = free + dual / penalty
             if step < choosing:
                 mask = keep(proposal.abs())
             sparse = proposal * mask
             dual += penalty * (free - sparse)
-        return (sparse / self._scale).to(self._dtype), mask
+        return (sparse / self._scale).to(target.dtype), mask
 
     def _rotated(self, weight: Tensor) -> Tensor:
         return self._mix(self._g_vectors.mT, weight) @ self._h_vectors

@@ -1,31 +1,26 @@
-"""Sequential repair: refit each layer, on what the pruned network feeds it, to the original's outputs.
+"""Sequential repair: refit each layer, on what the pruned network feeds it, to the original's outputs."""
 
-Both networks advance through the graph together, so the whole repair costs two forward passes. Only the
-values that cross the current layer are held, and only for as many batches as fit in `STATE_BYTES`.
-"""
-
-import dataclasses
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from netslim.calls import rebatch, tensors
-from netslim.graph import Network, shape
+from netslim.graph import Network, operator_name, shape
 from netslim.graph.blocks import calls_by_layer, is_sum
 from netslim.graph.cost import BATCH_NORMS
 from netslim.pruning.calibration import Calibration, Sample
 from netslim.pruning.masks import tied_parameters
 from netslim.pruning.matrix import Matrix
 from netslim.pruning.moments import Moments, Regression, precise
+from netslim.pruning.rectified import Rectified
+from netslim.pruning.walk import State, Walk
 
-STATE_BYTES = 3 * 2**29
 _NORM_VALUES, _NORM_SAMPLES = 8192, 128  # enough to estimate a batch norm's statistics
+_THOROUGH_MACS, _THOROUGH_VALUES = 1e11, 2**25  # of one product with every layer's rows; of one layer's rows
 
-Solver = Callable[[str, Regression, Tensor, Tensor], Tensor]
-"""From a layer's name, its regression, its best dense weight and its old one to the weight that it gets."""
+Solver = Callable[[Regression, Tensor], Callable[[Tensor], Tensor]]
+"""Given a layer's regression and its old weight: a function from a dense weight to the nearest allowed."""
 
 
 def norm_behind(model: nn.Module, name: str, calls: Mapping[str, list[fx.Node]]) -> Any:
@@ -82,17 +77,27 @@ class Refit:
         pruned: Network,
         layers: Mapping[str, Tensor | None],
         batches: Sequence[Sample],
+        *,
         dropped: Collection[str] = (),
-        solver: Solver | None = None,
+        solvers: Mapping[str, Solver] | None = None,
+        thorough: bool = True,
         update: Callable[[float], None] = lambda done: None,
     ) -> None:
-        """Refit `layers`, each from the input channels in its mask. `dropped` nodes give zero."""
-        walk = _Walk(self.calibration, pruned, dropped)
+        """Refit `layers`, each from the input channels in its mask. `dropped` nodes give zero.
+
+        `thorough` also fits through ReLUs, if the model is small enough for that to take only seconds.
+        """
+        walk = Walk(self.calibration, pruned, dropped)
         stops = sorted((self.calls[name][0] for name in layers), key=walk.position.__getitem__)
         norms = filter(None, (norm_behind(pruned, name, self.calls) for name in layers))
         statistics = [_NormStatistics(norm) for norm in norms if norm.affine]
+        matrices = self.calibration.matrices
+        rows = {name: sum(len(batch.rows[name][0]) for batch in batches) for name in layers}
+        thorough &= sum(rows[name] * matrices[name].layer.weight.numel() for name in layers) <= _THOROUGH_MACS
         for done, (node, states) in enumerate(walk.through(stops, batches)):
-            self._fit(pruned, node, layers[str(node.target)], states, solver)
+            name = str(node.target)
+            fits = rows[name] * matrices[name].inputs * matrices[name].taps <= _THOROUGH_VALUES
+            self._fit(pruned, node, layers[name], states, (solvers or {}).get(name), thorough and fits)
             update((done + 1) / len(stops))
         for norm in statistics:
             norm.adopt()
@@ -102,133 +107,73 @@ class Refit:
         pruned: Network,
         node: fx.Node,
         live: Tensor | None,
-        states: Iterator["_State"],
+        states: Iterator[State],
         solver: Solver | None,
+        thorough: bool,
     ) -> None:
         name = str(node.target)
         matrix = Matrix(pruned.get_submodule(name))
         weight, source = matrix.weight().float(), node.all_input_nodes[0]
         used = slice(None) if live is None else matrix.per_feature(live).any(0).nonzero()[:, 0]
         prior = weight[..., used]
-        shortcut, gain = self._shortcut(node)
-        moments = Moments()
+        slope, offset, shortcut, rectifies = self._behind(node)
+        gain = slope / (slope.square() + 0.01 * slope.square().mean() + 1e-20)
+
+        def by_part(rows: Tensor) -> Tensor:
+            return rows.view(-1, matrix.parts, weight.shape[1]).transpose(0, 1)
+
+        moments, rectified = Moments(), Rectified(by_part(slope))
         for state in states:
             rows, weights = state.batch.rows[name]
             y = state.dense[node]
             x = matrix.patches(state.pruned[source], y, rows)[..., used].float()
             target = matrix.rows(y)[rows].float()
+            level = target * slope + offset
             if matrix.layer.bias is not None:
                 target -= matrix.layer.bias
             if shortcut in state.pruned and state.dense[shortcut].shape == y.shape:
-                carried = state.pruned[shortcut]  # a scalar zero, if it is a dropped branch
-                carried = matrix.rows(carried)[rows] if carried.dim() else carried
-                target += gain * (matrix.rows(state.dense[shortcut])[rows] - carried)
-            moments.add(x, weights, target.view(len(rows), matrix.parts, -1).transpose(0, 1) - x @ prior.mT)
-        regression = moments.regression(self.centred(name))
-        best = precise(prior) + regression.correction()
-        fitted, x_mean = best.new_zeros(weight.shape), best.new_zeros(matrix.parts, matrix.features)
-        fitted[..., used] = solver(name, regression, best, precise(prior)) if solver else best
-        x_mean[:, used] = regression.x_mean
-        self.store(pruned, name, fitted, x_mean, regression.y_mean.flatten())
+                # Fitting the sum lets each block absorb the error that came before it.
+                wanted, carried = matrix.rows(state.dense[shortcut])[rows], state.pruned[shortcut]
+                carried = matrix.rows(carried)[rows] if carried.dim() else 0  # a dropped branch is a scalar
+                target += gain * (wanted - carried)
+                level += wanted
+            elif shortcut is not None:
+                rectifies = False
+            unexplained = by_part(target) - x @ prior.mT
+            moments.add(x, weights, unexplained)
+            if thorough and rectifies:
+                rectified.add(x, weights, unexplained, by_part(level))
 
-    def _shortcut(self, node: fx.Node) -> tuple[fx.Node | None, Any]:
-        """What is added to the layer's output, and the change in that output which moves the sum by one.
+        regression, prior = moments.regression(self.centred(name)), precise(prior)
+        solve = solver(regression, prior) if solver else None
+        project = (lambda change: solve(prior + change) - prior) if solve else None
+        change, intercept = regression.correction(), regression.y_mean
+        change = project(change) if project else change
+        if thorough and rectifies:
+            change, intercept = rectified.refine(regression, change, self.centred(name), project)
+        fitted, x_mean = prior.new_zeros(weight.shape), prior.new_zeros(matrix.parts, matrix.features)
+        fitted[..., used], x_mean[:, used] = prior + change, regression.x_mean
+        self.store(pruned, name, fitted, x_mean, intercept.flatten())
 
-        Fitting the sum lets each block absorb the error that came before it.
-        """
-        gain: Any = 1.0
+    def _behind(self, node: fx.Node) -> tuple[Tensor, Any, fx.Node | None, bool]:
+        """What follows a layer: a norm's slope and offset, a shortcut that is added, and whether a ReLU."""
+        matrix = self.calibration.matrices[str(node.target)]
+        slope, offset = torch.ones(matrix.outputs, device=matrix.layer.weight.device), 0
         if (norm := norm_behind(self.dense, str(node.target), self.calls)) is not None:
-            scale = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
-            gain = scale / (scale.square() + 0.01 * scale.square().mean() + 1e-20)
+            slope = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+            offset = (norm.bias if norm.affine else 0) - slope * norm.running_mean
             node = next(iter(node.users))
+        shortcut = None
         while len(node.users) == 1:
             user = next(iter(node.users))
-            if is_sum(user):
-                return next(other for other in user.all_input_nodes if other is not node), gain
-            if user.op != "call_module" or not isinstance(
-                self.dense.get_submodule(str(user.target)), nn.Dropout
+            if is_sum(user) and shortcut is None:
+                shortcut = next(other for other in user.all_input_nodes if other is not node)
+            elif (
+                user.op != "call_module" or type(self.dense.get_submodule(str(user.target))) is not nn.Dropout
             ):
-                break
+                return slope, offset, shortcut, operator_name(user) in ("relu", "relu_")
             node = user
-        return None, gain
-
-
-@dataclasses.dataclass
-class _State:
-    """One batch on its way: the live values of both networks, and how many nodes each has run."""
-
-    batch: Sample
-    dense: dict[fx.Node, Any] = dataclasses.field(default_factory=dict)
-    pruned: dict[fx.Node, Any] = dataclasses.field(default_factory=dict)
-    done: tuple[int, int] = (0, 0)
-
-
-class _Walk:
-    def __init__(self, calibration: Calibration, pruned: Network, dropped: Collection[str]) -> None:
-        self.calibration, self.dropped = calibration, set(dropped)
-        self.network: Any = calibration.model
-        graph = self.network.graph
-        self.nodes = list(graph.nodes)
-        self.position = {node: index for index, node in enumerate(self.nodes)}
-        self.dense, self.pruned = (fx.Interpreter(root, graph=graph) for root in (self.network, pruned))
-        self.expired: dict[fx.Node, list[fx.Node]] = {}
-        for node in self.nodes:
-            self.expired.setdefault(max(node.users, key=self.position.__getitem__, default=node), []).append(
-                node
-            )
-
-    def through(self, stops: Sequence[fx.Node], batches: Sequence[Sample]) -> Iterator[tuple[fx.Node, Any]]:
-        """At each stop, the batches with the original just past it and the pruned network just before it."""
-        states = [_State(batch) for batch in batches]
-        for node, count in zip(stops, self._affordable(stops, batches), strict=True):
-            yield node, (self._advance(state, self.position[node]) for state in states[:count])
-        for state in states:  # for the last batch norm's statistics
-            if state.done[0]:
-                self._run(self.pruned, state, state.pruned, state.done[1], len(self.nodes) - 1)
-            state.dense, state.pruned = {}, {}
-
-    def _affordable(self, stops: Sequence[fx.Node], batches: Sequence[Sample]) -> list[int]:
-        """How many batches fit at each stop and all later ones, so that none is ever computed twice.
-
-        Large early activations leave some batches to join later; those layers have many rows a sample.
-        """
-        largest = max(batches, key=lambda batch: sum(tensor.nbytes for tensor in tensors(batch.inputs)))
-        state, start, counts = _State(Sample(rebatch(largest.inputs, 2), 2)), 0, []
-        for node in stops:
-            before = _bytes(self._run(self.dense, state, state.dense, start, self.position[node]))
-            start = self.position[node] + 1
-            after = _bytes(self._run(self.dense, state, state.dense, start - 1, start))
-            counts.append(max(2 * STATE_BYTES // ((before + after) * largest.size + 1), 1))
-        return list(itertools.accumulate(counts[::-1], min))[::-1]
-
-    def _advance(self, state: _State, stop: int) -> _State:
-        self._run(self.dense, state, state.dense, state.done[0], stop + 1)
-        self._run(self.pruned, state, state.pruned, state.done[1], stop)
-        state.done = stop + 1, stop
-        return state
-
-    def _run(self, runner: fx.Interpreter, state: _State, values: dict, start: int, stop: int) -> dict:
-        if not start:
-            placeholders = (node for node in self.nodes if node.op == "placeholder")
-            values.update(
-                zip(placeholders, self.network.flatten(self.calibration.inputs(state.batch)), strict=True)
-            )
-        runner.env = values
-        for node in self.nodes[start:stop]:
-            if runner is self.pruned and node.name in self.dropped:
-                values[node] = torch.zeros(())
-            elif node.op != "placeholder":
-                values[node] = runner.run_node(node)
-            for old in self.expired.get(node, ()):
-                if old is not node:
-                    del values[old]
-        runner.env = {}
-        return values
-
-
-def _bytes(values: dict) -> int:
-    held = tensors([value for node, value in values.items() if node.op != "get_attr"])
-    return sum(tensor.nbytes for tensor in held)
+        return slope, offset, shortcut, False
 
 
 class _NormStatistics:

@@ -22,10 +22,15 @@ def apply(
     choice: Choice,
     *,
     effort: float = 1.0,
+    thorough: bool = False,
     update: Callable[[float], None] = lambda done: None,
 ) -> Network:
-    """The smaller network, repaired and ready to train. `effort` is the share of the samples used."""
-    return shrink(zeroed(survey, choice, effort, update), survey.example)
+    """The smaller network, repaired and ready to train.
+
+    `effort` is the share of the samples used. `thorough` leaves a seventh less error for half as much time
+    again, which is worth it when no training follows.
+    """
+    return shrink(zeroed(survey, choice, effort=effort, thorough=thorough, update=update), survey.example)
 
 
 def removed_inputs(survey: Survey, choice: Choice) -> dict[str, Tensor]:
@@ -42,22 +47,17 @@ def removed_inputs(survey: Survey, choice: Choice) -> dict[str, Tensor]:
 def zeroed(
     survey: Survey,
     choice: Choice,
-    effort: float,
-    update: Callable[[float], None],
+    *,
+    effort: float = 1.0,
+    thorough: bool = True,
     masked: Collection[str] = (),
+    update: Callable[[float], None],
 ) -> Network:
     """A full-size copy in which nothing reads the removed units, and dropped branches give zero.
 
     The weights named in `masked` keep their zeros.
     """
-
-    def solve(name: str, regression: Regression, best: Tensor, old: Tensor) -> Tensor:
-        if weight_path(name) not in masked:
-            return best
-        return Sparsifier(best, regression.hessian, best.new_ones(len(best), 1, 1)).solve(lambda _: old != 0)[
-            0
-        ]
-
+    solvers = {name: _keeping_zeros for name in survey.costs if weight_path(name) in masked}
     pruned, refit, gone = copy.deepcopy(survey.network), survey.refit, removed_inputs(survey, choice)
     for name, mask in gone.items():
         matrix = Matrix(pruned.get_submodule(name))
@@ -66,7 +66,8 @@ def zeroed(
         if refit and name in refit.layers and not refit.sequential(name):
             regression = refit.regression(name)
             best = weight + removal(regression.inverse(), weight, columns)
-            refit.store(pruned, name, solve(name, regression, best, cut), regression.x_mean)
+            best = solvers[name](regression, cut)(best) if name in solvers else best
+            refit.store(pruned, name, best, regression.x_mean)
         else:
             matrix.layer.weight.copy_(matrix.unfold(cut))
     dropped = [survey.blocks[name] for name in choice.dropped]
@@ -78,11 +79,16 @@ def zeroed(
         layers = {
             name: ~gone[name] if name in gone else None for name in _disturbed(survey, refit, gone, idle)
         }
-        batches = refit.calibration.batches
-        refit.run(pruned, layers, batches[: max(round(effort * len(batches)), 1)], idle, solve, update)
+        batches = refit.calibration.batches[: max(round(effort * len(refit.calibration.batches)), 1)]
+        refit.run(pruned, layers, batches, dropped=idle, solvers=solvers, thorough=thorough, update=update)
     for name, parameter in pruned.named_parameters():
         parameter.requires_grad_(name not in survey.frozen)
     return pruned
+
+
+def _keeping_zeros(regression: Regression, old: Tensor) -> Callable[[Tensor], Tensor]:
+    sparsifier = Sparsifier(regression.hessian, old.new_ones(len(old), 1, 1))
+    return lambda target: sparsifier.solve(target, lambda _: old != 0)[0]
 
 
 def _disturbed(survey: Survey, refit: Refit, gone: dict[str, Tensor], idle: set[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from netslim.data import Source
 from netslim.display import progress, say
 from netslim.errors import NetslimError
-from netslim.graph import capture, copy_of
+from netslim.graph import Network, capture, copy_of
 from netslim.pruning.admm import Sparsifier
 from netslim.pruning.calibration import Calibration
 from netslim.pruning.criteria import is_method, method_mask, prunable_weights, weight_path, weight_scores
@@ -139,9 +140,9 @@ class SparsePruner:
         probed, changes = list(calibration.moments) if ranked else [], []
         for name in probed:
             regression, weight = refit.regression(name), precise(calibration.matrices[name].weight())
-            solver = Sparsifier(weight, regression.hessian, calibration.metric(name))
+            solver = Sparsifier(regression.hessian, calibration.metric(name))
             for amount in PROBED_AMOUNTS:
-                sparse, _ = solver.solve(functools.partial(keep_share, amount=amount), _PROBE_STEPS)
+                sparse, _ = solver.solve(weight, functools.partial(keep_share, amount=amount), _PROBE_STEPS)
                 changes.append({name: calibration.effect(name, sparse - weight, regression.x_mean)})
         errors = iter(calibration.probe(changes))
         return refit, {weight_path(name): [next(errors) for _ in PROBED_AMOUNTS] for name in probed}
@@ -161,25 +162,31 @@ class SparsePruner:
         rest = {path: share for path, share in shares.items() if self.weights[path] not in fitted}
         masks = {path: self._keep(path, share, self._scores[path]) for path, share in rest.items()}
 
-        def solve(name: str, regression: Regression, target: Tensor, _old: Tensor) -> Tensor:
+        def solver(name: str, regression: Regression, _old: Tensor) -> Callable[[Tensor], Tensor]:
             matrix, path = calibration.matrices[name], weight_path(name)
+            sparsifier = Sparsifier(regression.hessian, calibration.metric(name))
 
             def keep(scores: Tensor) -> Tensor:
                 return matrix.fold(
                     self._keep(path, fitted[name], self._earlier_first(path, matrix.unfold(scores)))
                 )
 
-            weight, mask = Sparsifier(target, regression.hessian, calibration.metric(name)).solve(keep)
-            masks[path] = matrix.unfold(mask)
-            return weight
+            def nearest(target: Tensor) -> Tensor:
+                weight, mask = sparsifier.solve(target, keep)
+                masks[path] = matrix.unfold(mask)
+                return weight
 
+            return nearest
+
+        solvers = {name: functools.partial(solver, name) for name in fitted}
         for name in fitted:
             if not refit.sequential(name):
                 regression, weight = refit.regression(name), precise(calibration.matrices[name].weight())
-                refit.store(pruned, name, solve(name, regression, weight, weight), regression.x_mean)
+                refit.store(pruned, name, solvers[name](regression, weight)(weight), regression.x_mean)
         if layers := dict.fromkeys(filter(refit.sequential, fitted)):
+            assert isinstance(pruned, Network)
             with progress("Repairing", 1.0, self.request.progress) as update:
-                refit.run(pruned, layers, calibration.batches, solver=solve, update=update)  # type: ignore[arg-type]
+                refit.run(pruned, layers, calibration.batches, solvers=solvers, update=update)
         return masks
 
     def _report(self, masks: dict[str, Tensor]) -> None:

@@ -61,8 +61,9 @@ class StructuredPruner:
             assert amount is not None
             shares = self._shares(amount)
             ranked, choice = self._ranked, self._by_amount(shares, amount)
+        earlier = list(masks_of(self.model))
         with progress("Repairing", 1.0, request.progress) as update:
-            pruned = zeroed(ranked, choice, 1.0, update, earlier := list(masks_of(self.model)))
+            pruned = zeroed(ranked, choice, masked=earlier, update=update)
         if not request.shrink:
             return self._masked(ranked, choice, pruned)
         return reattach(shrink(pruned, self.example), earlier)
