@@ -169,6 +169,21 @@ def test_sensitive_layers_are_found_and_a_collapse_is_refused(tmp_path, error):
     assert error(open_file(path)(x), model(x)) < 0.1
 
 
+def test_operators_that_the_runtime_expands_are_told_apart(images, tmp_path, error):
+    model = nn.Sequential(*(layer for n in (3, 8, 8) for layer in (nn.Conv2d(n, 8, 3), nn.Hardswish())))
+    assert (
+        error(open_file(export(model, images, tmp_path / "m.onnx", int8=images))(images), model(images)) < 0.1
+    )
+
+
+def test_an_image_size_that_the_format_cannot_free_stays_fixed(images, tmp_path, capfd):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(2))
+    runner = open_file(export(model, images[:1], tmp_path / "m.onnx"))
+    assert runner.inputs[0].shape == (None, 3, 12, 12)
+    torch.testing.assert_close(runner(images), model(images))
+    assert not capfd.readouterr().out
+
+
 class Branching(nn.Module):
     def forward(self, x, gain=1):
         return (x * gain if x.shape[1] < 50 else -x), [x.sum(1), None]

@@ -34,6 +34,8 @@ def write(draft: Path, path: Path, preprocessing: Any, int8: Quantized | None, c
     record["preprocessing"] = _for_file(path, runner, preprocessing or {})
     record_path(draft).write_text(json.dumps(record, indent=2))
     facts = [size_text(record["bytes"]), f"int8, {int8.agreement}" if int8 else "float, equal to PyTorch"]
+    if runner:
+        facts.append(f"takes {', '.join(map(str, runner.inputs))}")
     if int8 and int8.kept_float:
         facts.append(f"in float: {', '.join(int8.kept_float)}")
     if record.get("peak_ram"):

@@ -1,5 +1,6 @@
 """Writing a model as a file for a runtime. None takes its final name before it has been run and checked."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Collection, Sequence
@@ -21,10 +22,10 @@ from netslim.graph.tracing import Dynamic, exportable
 from netslim.graph.verify import compare, run
 from netslim.runtimes import companions, pt2
 from netslim.runtimes.calibration import weighted_layers
-from netslim.runtimes.flat import flatten
+from netslim.runtimes.flat import Flat, flatten
 from netslim.runtimes.int8 import calibration_batches, to_int8
 from netslim.runtimes.simulation import rank_layers
-from netslim.runtimes.targets import open_file, runtime_of
+from netslim.runtimes.targets import Runtime, open_file, runtime_of
 from netslim.runtimes.verify import convert
 
 
@@ -82,9 +83,9 @@ def export(
             last = for_micro if channels_last is None else channels_last
             example = map_tensors(lambda x: x.cpu().float() if x.is_floating_point() else x.cpu(), example)
             _fold_norms(network, example)
-            flat = flatten(network, example, dynamic, last, input_names, output_names)
+            flat = functools.partial(flatten, network, example, last, input_names, output_names)
             plain = draft if source is None else Path(scratch, path.name)
-            convert(flat, runtime, plain)
+            _convert_freely(flat, dynamic, runtime, plain)
             if source is not None:
                 rank = functools.partial(rank_layers, network, batches) if keep_float == "auto" else None
                 quantized = to_int8(plain, draft, batches, kept, rank)
@@ -141,6 +142,16 @@ def _network(model: nn.Module, example: Inputs, keep_precision: bool) -> graph.N
     copy: Any = exportable(model)
     copy = copy.cpu() if keep_precision else copy.cpu().float()
     return copy if isinstance(copy, graph.Network) else capture_copy(copy, example)
+
+
+def _convert_freely(flat: Callable[[Dynamic], Flat], dynamic: Dynamic, runtime: Runtime, path: Path) -> None:
+    """Some operators, such as adaptive pooling to 7 x 7, convert only at a fixed image size."""
+    first = flat(dynamic)
+    if any(axis for axes in first.axes for axis in axes):
+        with contextlib.suppress(NetslimError):
+            return convert(first, runtime, path, locate=False)
+        first = flat("batch")
+    return convert(first, runtime, path)
 
 
 def _has_weights(network: graph.Network) -> bool:

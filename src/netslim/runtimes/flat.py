@@ -77,10 +77,10 @@ def _walk_back(node: fx.Node) -> Any:
 def flatten(
     network: Network,
     example: Inputs,
-    dynamic: Dynamic,
     channels_last: bool,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    dynamic: Dynamic,
 ) -> Flat:
     values = network.flatten(example)
     symbols = network.interface.check(values)

@@ -8,9 +8,9 @@ from pathlib import Path
 from netslim.calls import Inputs, tensors
 from netslim.data import Source
 from netslim.errors import NetslimError, brief
-from netslim.graph import quiet
 from netslim.runtimes.calibration import Recipe
 from netslim.runtimes.runner import leaves
+from netslim.runtimes.silence import silenced
 from netslim.runtimes.targets import open_file, runtime_of
 from netslim.runtimes.verify import Agreement, agreement
 
@@ -58,7 +58,7 @@ def to_int8(
 
     def attempt(kept: Collection[str], draft: Path) -> Quantized:
         try:
-            with quiet():
+            with silenced():
                 runtime.backend.quantize(source, draft, Recipe(feeds, kept, notes.get("ranges", {}), dynamic))
         except (NetslimError, OSError):
             raise

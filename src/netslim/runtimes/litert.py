@@ -1,11 +1,7 @@
 """LiteRT and TFLite Micro: .tflite files."""
 
-import contextlib
 import functools
 import json
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +14,12 @@ from netslim.runtimes import tflite_graph
 from netslim.runtimes.calibration import Recipe, fingerprint, weighted_layers
 from netslim.runtimes.flat import Flat
 from netslim.runtimes.runner import METADATA_KEY, Arrays, Port, Runner, read_versioned
+from netslim.runtimes.silence import silenced
 from netslim.runtimes.tflite_graph import Graph, schema
 
 
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """LiteRT's native code logs its progress straight to standard error."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):  # noqa: PTH123
-            os.dup2(sink.fileno(), 2)
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
 def by_litert_torch(flat: Flat, path: Path) -> None:
-    with _silenced():
-        require("litert_torch", "litert").convert(flat.module, flat.example).export(str(path))
+    require("litert_torch", "litert").convert(flat.module, flat.example).export(str(path))
     graph = Graph(path.read_bytes())
     tflite_graph.tidy(graph)
     _name_tensors(graph, flat)
@@ -74,18 +56,17 @@ CONVERTERS = (by_litert_torch,)
 
 
 def quantize(source: Path, path: Path, recipe: Recipe) -> None:
-    with _silenced():
-        require("ai_edge_quantizer", "litert")
-        from netslim.runtimes import tflite_int8
+    require("ai_edge_quantizer", "litert")
+    from netslim.runtimes import tflite_int8
 
-        tflite_int8.quantize(source, path, recipe)
+    tflite_int8.quantize(source, path, recipe)
 
 
 class File(Runner):
     def __init__(self, path: Path, threads: int | None) -> None:
         super().__init__(path, threads)
         self._content = path.read_bytes()
-        with _silenced():
+        with silenced():
             self._interpreter = Interpreter(model_content=self._content, num_threads=threads)
             self._interpreter.allocate_tensors()
         model = schema.Model.GetRootAs(self._content)

@@ -98,4 +98,6 @@ def fold(model: ModelProto, scratch: Path) -> ModelProto:
     del folded.opset_import[:]
     folded.opset_import.extend(imports)
     del folded.graph.value_info[:]
+    for number, node in enumerate(folded.graph.node):  # the quantizer tells nodes apart by name
+        node.name = node.name or f"{node.op_type}#{number}.inlined"
     return folded

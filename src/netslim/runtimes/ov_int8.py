@@ -1,8 +1,6 @@
 """Int8 for OpenVINO: NNCF decides where to round, and our ranges, weights and biases are put there."""
 
 import collections
-import contextlib
-import io
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +27,20 @@ def quantize(source: Path, path: Path, recipe: Recipe) -> None:
     # NNCF's own statistics stay only in transformers, and in the per-channel ranges of depthwise layers.
     needs_data = recipe.dynamic or _of_kind(model, "GroupConvolution")
     batches = [tuple(batch) for batch in recipe.batches[: None if needs_data else 1]]
-    with contextlib.redirect_stdout(io.StringIO()):  # its progress bars
-        quantized = nncf.quantize(
-            model.clone(),
-            nncf.Dataset(batches),
-            preset=nncf.QuantizationPreset.MIXED,
-            subset_size=len(batches),
-            model_type=nncf.ModelType.TRANSFORMER if recipe.dynamic else None,  # moves outliers into weights
-            ignored_scope=nncf.IgnoredScope(names=kept),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE,
-                disable_bias_correction=not recipe.dynamic,  # it ignores padding, and can double the error
-                batchwise_statistics=False,
-                activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
-            ),
-        )
+    quantized = nncf.quantize(
+        model.clone(),
+        nncf.Dataset(batches),
+        preset=nncf.QuantizationPreset.MIXED,
+        subset_size=len(batches),
+        model_type=nncf.ModelType.TRANSFORMER if recipe.dynamic else None,  # moves outliers into weights
+        ignored_scope=nncf.IgnoredScope(names=kept),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix.ENABLE,
+            disable_bias_correction=not recipe.dynamic,  # it ignores padding, and can double the error
+            batchwise_statistics=False,
+            activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
+        ),
+    )
     if not recipe.dynamic:
         _refine(quantized, model, recipe)
     openvino.save_model(quantized, path, compress_to_fp16=False)

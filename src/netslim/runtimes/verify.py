@@ -9,28 +9,33 @@ import torch
 from torch import Tensor
 
 from netslim.errors import NetslimError, brief
-from netslim.graph import quiet
 from netslim.graph.sizes import evaluate
 from netslim.graph.verify import Mismatch, compare, run
 from netslim.runtimes.flat import Flat
 from netslim.runtimes.runner import Runner
+from netslim.runtimes.silence import silenced
 from netslim.runtimes.targets import Runtime, open_file
 
 Converter = Callable[[Flat, Path], None]
 
 
-def convert(flat: Flat, runtime: Runtime, path: Path) -> None:
-    """Write a float file that agrees with `flat`, by the first of the runtime's converters that manages."""
+def convert(flat: Flat, runtime: Runtime, path: Path, locate: bool = True) -> None:
+    """Write a float file that agrees with `flat`, by the first of the runtime's converters that manages.
+
+    locate: whether a mismatch is worth a second conversion, to name its place.
+    """
     trials = list(_trials(flat))
     wrong: tuple[Converter, tuple[Tensor, ...]] | None = None
     failure: BaseException
     for converter in runtime.backend.CONVERTERS:
         try:
-            with quiet():
+            with silenced():
                 converter(flat, path)
             runner = open_file(path)
             failed = next((x for x, y in trials if _first_difference(runner, x, y) is not None), None)
         except Exception as error:  # converters raise anything
+            if isinstance(error.__cause__, ImportError) and isinstance(error, NetslimError):
+                raise  # a missing extra, which names its own remedy
             failure = error
             continue
         if failed is None:
@@ -43,9 +48,10 @@ def convert(flat: Flat, runtime: Runtime, path: Path) -> None:
             f"{path.name} was not written: {runtime.name} cannot convert the model: {brief(failure)}. "
             "Replace that operator, or choose another format."
         ) from failure
+    place = _culprit(flat, *wrong, path) if locate else "its outputs"
     raise NetslimError(
         f"{path.name} was not written: in {runtime.name} it differs from the PyTorch model, first at "
-        f"{_culprit(flat, *wrong, path)}. Replace that step, or choose another format."
+        f"{place}. Replace that step, or choose another format."
     )
 
 
@@ -96,7 +102,7 @@ def _culprit(flat: Flat, converter: Converter, inputs: tuple[Tensor, ...], path:
     """Convert again with every tensor as an output, to find the first that differs."""
     probe = flat.probed()
     try:
-        with quiet():
+        with silenced():
             converter(probe, path)
         index = _first_difference(open_file(path), inputs, run(probe.module, inputs))
     except Exception:  # the difference is the news, not this second attempt
