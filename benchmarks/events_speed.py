@@ -133,7 +133,8 @@ def one_length(events: int) -> tuple[float, float]:
 
 def length(options: argparse.Namespace) -> None:
     sizes = (150_000, 500_000, 1_500_000)
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # A spawned process would start from this one's peak memory.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         for events, (seconds, size) in zip(sizes, pool.map(one_length, sizes, 1), strict=True):
             print(f"{events:9,} events: {seconds:.2f} s and {size / 2**20:.0f} MiB, ", end="")
             print(f"{seconds / events * 1e6:.2f} µs and {size / events:.0f} bytes an event")

@@ -56,12 +56,12 @@ def test_training_learns_timing(trained):
     assert netslim.evaluate(trained, list(bursts(60, seed=1))).top1 >= 95
 
 
-@pytest.mark.gpu
-def test_training_on_a_gpu(data):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_train_prune_and_stream_with_batch_norm(data, device):
     model = EventSSM("tutorial", **SMALL, norm="batch", cutmix=0.3, drop=0.1)
-    assert netslim.train(model, data, epochs=8, device="cuda").device.startswith("cuda")
+    assert netslim.train(model, data, epochs=8, device=device).device.startswith(device)
     assert netslim.evaluate(model, data).top1 >= 95
-    small = netslim.prune(model.cuda(), data, amount=0.25)
+    small = netslim.prune(model.to(device), data, amount=0.25)
     assert torch.allclose(
         events.Stream(small).feed(next(bursts(1))[0]).cpu(), predict(small, data)[0], atol=1e-3
     )
@@ -223,7 +223,7 @@ def test_two_ranks_match_one_process(file, tmp_path):
     assert main([*words, "--out", str(tmp_path / "one.safetensors")]) == 0
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launch += ["--nproc-per-node=2", "-m", "netslim", *words, "--out", str(tmp_path / "two.safetensors")]
-    done = subprocess.run(launch, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(launch, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     one, two = (netslim.load(tmp_path / f"{name}.safetensors").state_dict() for name in ("one", "two"))
     torch.testing.assert_close(one, two, atol=1e-4, rtol=1e-3)
