@@ -134,6 +134,14 @@ def test_a_tied_embedding_is_not_harmed():
     model[3].weight = model[0].weight
     masked = make_permanent(prune(model, torch.randint(12, (64, 5)), 0.5, pattern="weights"))
     assert torch.equal(masked[0].weight, model[0].weight) and zeros(masked[3].weight) == 0.5
+    model.insert(3, nn.Linear(8, 8))
+    small = prune(model, torch.randint(12, (64, 5)), 0.5)
+    assert small[1].out_features == 4 and torch.equal(small[0].weight, model[0].weight)
+
+
+def test_a_bare_layer_stays_one():
+    masked = prune(nn.Conv2d(4, 4, 3), torch.randn(8, 4, 5, 5), pattern="2:4")
+    assert type(masked) is nn.Conv2d and zeros(masked.weight) == 0.5
 
 
 def own_loop(model, x, steps=3, extra=lambda: 0):

@@ -80,7 +80,9 @@ def blocks(network: Network) -> list[Block]:
             if forks and deeper and len(calls[last]) == 1 and not branch & found.keys():
                 nodes = sorted(branch, key=position.__getitem__)
                 own = [
-                    str(n.target) for n in nodes if n.op == "call_module" and set(calls[n.target]) <= branch
+                    str(n.target)
+                    for n in nodes
+                    if n.op == "call_module" and set(calls[str(n.target)]) <= branch
                 ]
                 found[total] = Block(last, last, tuple(dict.fromkeys(own)), tuple(n.name for n in nodes))
                 break

@@ -67,7 +67,9 @@ class Coupling:
 
     def record(self, role: Role, node: fx.Node, numbers: Tensor) -> None:
         first = self._shared.setdefault((role, self.analysis.sharers(node)[0]), numbers)
-        if first is not numbers:
+        if len(first) != len(numbers):  # an embedding's features are the inputs of a linear layer tied to it
+            self.pin(torch.cat([first, numbers]))
+        elif first is not numbers:
             # Where one use of a shared weight has no unit, the other use's unit cannot go either.
             self.join([first.clamp(min=_PINNED), numbers.clamp(min=_PINNED)])
         self._roles[role][str(node.target)] = numbers

@@ -61,17 +61,17 @@ def weight_scores(
     return {path: score(weight) for path, weight in weights.items()}  # type: ignore[operator]
 
 
-def by_channel(layer: nn.Module, values: Tensor) -> Tensor:
+def by_channel(layer: Any, values: Tensor) -> Tensor:
     """Sum values shaped like the layer's weight, for each output channel."""
     if getattr(layer, "transposed", False):
-        return values.unflatten(0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1).flatten(1).sum(1)  # type: ignore[arg-type]
+        return values.unflatten(0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1).flatten(1).sum(1)
     return values.sum(0) if isinstance(layer, nn.Embedding) else values.reshape(len(values), -1).sum(1)
 
 
-def over_channels(layer: nn.Module, values: Tensor, weight: Tensor) -> Tensor:
+def over_channels(layer: Any, values: Tensor, weight: Tensor) -> Tensor:
     """Spread one value for each output channel over the layer's weight."""
     if getattr(layer, "transposed", False):
-        values = values.view(layer.groups, -1).repeat_interleave(len(weight) // layer.groups, 0)  # type: ignore[arg-type, operator]
+        values = values.view(layer.groups, -1).repeat_interleave(len(weight) // layer.groups, 0)
     elif isinstance(layer, nn.Embedding):
         values = values[None]
     return values.view(*values.shape, *[1] * (weight.dim() - values.dim())).expand_as(weight)

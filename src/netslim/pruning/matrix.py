@@ -106,7 +106,7 @@ class Matrix:
         # A transposed convolution is a plain one over the input with zeros between its samples.
         sizes = [(size - 1) * step + 1 for size, step in zip(inputs.shape[2:], layer.stride, strict=True)]
         spread = inputs.new_zeros(*inputs.shape[:2], *sizes)
-        spread[(..., *(slice(None, None, step) for step in layer.stride))] = inputs
+        spread[tuple(slice(None, None, step) for step in (1, 1, *layer.stride))] = inputs
         amounts = []
         for axis in range(-1, self.axis, -1):
             reach = layer.dilation[axis] * (self.kernel[axis] - 1)

@@ -99,9 +99,9 @@ def precise(tensor: Tensor) -> Tensor:
 
     CUDA may be set to multiply float32 with 10 bits, and MPS lacks some factorizations.
     """
-    return tensor.to(
-        *((tensor.device, torch.float64) if tensor.is_cuda else ("cpu", torch.float32)), copy=True
-    )
+    if tensor.is_cuda:
+        return tensor.to(torch.float64, copy=True)
+    return tensor.to("cpu", torch.float32, copy=True)
 
 
 def draw_rows(importance: Tensor, count: float) -> tuple[Tensor, Tensor]:

@@ -39,8 +39,8 @@ def spread_amount(
     prices, counts = [], []
     for path, weight in weights.items():
         logs = np.log(np.maximum.accumulate(errors[path]) + 1e-12)
-        logs = [logs[0] - 3 * (known[1] - known[0]), *logs, logs[-1] + 3 * (known[-1] - known[-2])]
-        curve = np.exp(np.interp(np.log(depth + 1e-9), known, logs))
+        extended = [logs[0] - 3 * (known[1] - known[0]), *logs, logs[-1] + 3 * (known[-1] - known[-2])]
+        curve = np.exp(np.interp(np.log(depth + 1e-9), known, extended))
         removed = weight.numel() * -np.expm1(-depth)
         counts.append(np.diff(removed))
         free = removed[1:] <= int((weight == 0).sum())

@@ -29,7 +29,7 @@ def norm_behind(model: nn.Module, name: str, calls: Mapping[str, list[fx.Node]])
         return None
     node = calls[name][0]
     user = next(iter(node.users))
-    if user.op != "call_module" or len(calls[user.target]) != 1:
+    if user.op != "call_module" or len(calls[str(user.target)]) != 1:
         return None
     norm = model.get_submodule(str(user.target))
     same_axis = len(shape(node)) + Matrix(model.get_submodule(name)).axis == 1

@@ -11,6 +11,7 @@ from netslim.data import Source
 from netslim.display import progress, say
 from netslim.errors import NetslimError
 from netslim.graph import Network, capture, copy_of
+from netslim.graph.cost import WEIGHTED
 from netslim.pruning.admm import Sparsifier
 from netslim.pruning.calibration import Calibration
 from netslim.pruning.criteria import is_method, method_mask, prunable_weights, weight_path, weight_scores
@@ -62,7 +63,8 @@ class SparsePruner:
     def __init__(self, model: nn.Module, source: Source | None, request: Request) -> None:
         self.model, self.source, self.request = model, source, request
         self.earlier = masks_of(model)
-        self.dense = self._captured() if request.criterion == "repair" else copy_of(model)
+        has_order = request.criterion == "repair" and not isinstance(model, WEIGHTED)
+        self.dense = self._captured() if has_order else copy_of(model)
         self.weights = selected_weights(self.dense, request.selection, request.pattern)
         self.frozen = frozen(self.dense)
 

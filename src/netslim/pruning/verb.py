@@ -55,16 +55,24 @@ def prune(
 
     >>> small = prune(model, images, keep_macs=0.5, multiple=8)  # doctest: +SKIP
     """
-    options = {
-        "pattern": pattern,
-        "criterion": criterion,
-        "scope": scope,
-        "multiple": multiple,
-        "shrink": shrink,
-    }
-    options |= {"include": include, "ignore": ignore, "example": example, "samples": samples}
-    options |= {"transform": transform, "output": output, "seed": seed, "progress": progress}
-    return Pruner(model, data, **options)(amount, keep_macs)  # type: ignore[arg-type]
+    pruner = Pruner(
+        model,
+        data,
+        pattern=pattern,
+        criterion=criterion,
+        scope=scope,
+        multiple=multiple,
+        include=include,
+        ignore=ignore,
+        shrink=shrink,
+        example=example,
+        samples=samples,
+        transform=transform,
+        output=output,
+        seed=seed,
+        progress=progress,
+    )
+    return pruner(amount, keep_macs)
 
 
 class Pruner:

@@ -32,7 +32,8 @@ class State:
 class Walk:
     def __init__(self, calibration: Calibration, pruned: Network, dropped: Collection[str]) -> None:
         self.calibration, self.dropped = calibration, set(dropped)
-        self.network: Any = calibration.model
+        assert isinstance(calibration.model, Network)
+        self.network = calibration.model
         graph = self.network.graph
         self.nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(self.nodes)}
