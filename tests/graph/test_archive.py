@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,6 +50,13 @@ def test_a_file_comes_back_whole(saved):
     assert loaded.preprocessing == model.preprocessing
     with pytest.raises(NetslimError, match=r"features.shape\[0\] <= 10"):
         loaded(torch.randn(11, 4))
+
+
+def test_a_stored_file_of_format_1_still_opens():
+    """It holds Linear(2, 2) with weights [[1, 2], [3, 4]] and biases [0.5, -20], then ReLU."""
+    loaded = graph.load(Path(__file__).with_name("format-1.pt2"))
+    assert loaded(torch.ones(3, 2)).tolist() == [[3.5, 0]] * 3
+    assert isinstance(loaded[0], nn.Linear) and loaded.preprocessing == {"classes": ["a", "b"]}
 
 
 def test_plain_torch_runs_the_file_without_the_source(saved):

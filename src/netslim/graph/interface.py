@@ -30,6 +30,9 @@ class Interface:
     outputs: pytree.TreeSpec
     defaults: dict[str, Any]  # of parameters that were not captured
 
+    def __deepcopy__(self, memo: Any) -> "Interface":
+        return self  # it never changes
+
     def signature(self) -> inspect.Signature:
         last = max((i for i, name in enumerate(self.positional) if name in self.arguments), default=-1)
         first = self.positional[: last + 1]
