@@ -81,7 +81,7 @@ def test_outputs_and_gradients_match_the_definition(small, batch, settings, devi
     assert_alike(found, model, expected, exact)
 
 
-@pytest.mark.parametrize("settings", VARIANTS)
+@pytest.mark.parametrize("settings", [*VARIANTS, {"stride": 100, "stages": 1, "channels": 5000}])
 def test_fused_training_matches_plain_pytorch(small, batch, settings):
     """With dropout and batch statistics, over several tiles and two threads."""
     fused, plain = small(**settings).train(), small(**settings, scan="parallel").train()

@@ -202,12 +202,9 @@ class _Block(Function):
 
         spread(block_backward, starts, stride * width * planes // 4, arguments)
         (d_vectors, d_b, d_c, d_w), d_rate = parts(_summed(sums)), _summed(d_rates)
-        results: tuple
-        if recur:
-            results = d_in, d_vectors, d_c.T, d_w, d_b, d_rate, None, None
-        else:
-            results = d_out, d_vectors, d_c.T, d_w, None, None, d_x, d_in
-        return None, *(result if result is None else torch.from_numpy(result) for result in results)
+        results = d_vectors, d_c.T, d_w, *((d_b, d_rate, None, None) if recur else (None, None, d_x, d_in))
+        d_h = torch.from_numpy(d_in) if recur else gradient
+        return None, d_h, *(result if result is None else torch.from_numpy(result) for result in results)
 
 
 def layer(

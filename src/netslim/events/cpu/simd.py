@@ -22,7 +22,8 @@ inlined = register_jitable(forceinline=True, **_OPTIONS)
 
 Array = Any
 """A NumPy array whose last axis is contiguous."""
-Scalar = Vector = Any
+Scalar = Any
+Vector = Any
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
