@@ -100,6 +100,18 @@ def test_one_output_is_a_yes_or_a_no(points, loss):
     assert right > 85
 
 
+def test_a_model_that_is_already_right_moves_less(points):
+    model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 64), nn.Linear(64, 3))
+    train(model, points, 10)
+    model[1].weight.data += 0.05 * torch.randn(64, 1) * torch.randn(64)  # so that it looks trained
+    answers, moves = model(points[0]).argmax(1), []
+    for labels in (answers, (answers + 1) % 3):
+        twin = copy.deepcopy(model)
+        train(twin, (points[0], labels), 1, batch_size=200, schedule="constant")
+        moves.append((twin[1].weight - model[1].weight).abs().max())
+    assert 3 < moves[1] / moves[0] < 8
+
+
 def test_the_seed_alone_decides(convnet, images, same_weights):
     twins = [copy.deepcopy(convnet) for _ in range(3)]
     for twin, seed in zip(twins, (1, np.int64(1), 2), strict=True):

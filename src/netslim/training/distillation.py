@@ -220,6 +220,9 @@ class Distillation(Objective):
             self.answers.get(indices, next(batches).inputs, self._ask)
         self.answers.complete = self.answers.known is not None
 
+    def urgency(self) -> float:
+        return 1.0  # the teacher holds a student in place
+
     def identity(self) -> dict[str, Any]:
         teacher: Any = self.teacher if isinstance(self.teacher, Tensor) else self.teacher.model
         values = list(teacher.parameters()) if isinstance(teacher, nn.Module) else teacher

@@ -42,7 +42,9 @@ class Run:
             self.identity = checkpoint.identity_of(recipe, objective.source, self.kept) | objective.identity()
             state = checkpoint.load(recipe.checkpoint, self.identity)
         self.rates = (
-            Rates(*state["rates"]) if state else ranks.gather(default_rates(model, objective.hesitates()))[0]
+            Rates(*state["rates"])
+            if state
+            else ranks.gather(default_rates(model, objective.hesitates(), objective.urgency))[0]
         )
         strict = self.rates.new and objective.regularises
         if objective.smoothing is None:

@@ -1,13 +1,14 @@
 """What the loop minimises. This one fits labels; distillation extends it."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from netslim.calls import Inputs, pick
+from netslim.calls import Inputs, call, evaluating, pick
 from netslim.data import Source
 from netslim.errors import NetslimError
 from netslim.training.augment import Augment
@@ -62,6 +63,17 @@ class Objective:
         outputs = self.task.logits(self.outputs) if self.task.classifies else self.outputs
         centred = outputs - outputs.mean(1, keepdim=True) if self.task.classifies else outputs
         return bool(centred.square().mean() < 0.6)
+
+    def urgency(self) -> float:
+        """From 1 down to 0.2 for a model that already gets its labels right: large steps can only harm it."""
+        recipe = self.recipe
+        if not self.task.counts or recipe.callbacks or recipe.penalty or recipe.l1 or recipe.l2:
+            return 1.0  # these may be about to give it work
+        inputs, labels = (send(part, self.like) for part in self.source.head(recipe.batch_size))
+        with evaluating(self.model):
+            outputs = widened(pick(call(self.model, inputs), recipe.output))
+        right, _, counted = self.task.hits(outputs, labels).tolist()
+        return min(max(math.sqrt(5 * (1 - right / max(counted, 1))), 0.2), 1.0)
 
     def identity(self) -> dict[str, Any]:
         """Settings beyond the recipe's that a resumed run must share."""

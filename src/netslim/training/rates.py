@@ -6,6 +6,7 @@ shrink as the model grows, since more weights then push the outputs the same way
 """
 
 import statistics
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -52,11 +53,13 @@ class Rates(NamedTuple):
     """Each parameter's peak rate, by its name."""
 
 
-def default_rates(model: nn.Module, hesitates: bool) -> Rates:
+def default_rates(model: nn.Module, hesitates: bool, urgency: Callable[[], float] = lambda: 1.0) -> Rates:
+    """`urgency` scales the rates of trained tensors, and is asked only if there are any."""
     new, named = new_parameters(model, hesitates), dict(model.named_parameters())
     count = max(sum(parameter.numel() for parameter in named.values()), 10_000)
     fixed, share = 0.25 * count ** (-1 / 3), 1.5 * count**-0.4
     sizes = {p: _size(p) for p in named.values() if p not in new}
+    share *= urgency() if sizes else 1.0
     typical = statistics.median([size for p, size in sizes.items() if p.dim() > 1 and size > 0] or [0.05])
     # Biases and norm scales start at any size, zero included, so they get at least a typical weight's.
     floors = {p: typical if p.dim() < 2 else typical / 10 for p in sizes}
