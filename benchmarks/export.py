@@ -1,16 +1,18 @@
 """Our int8 files beside each runtime's default recipe: accuracy, latency, size and export time.
 
-    python benchmarks/export.py DATA FOLDER [--models resnet8 ...] [--runtimes openvino ...]
-    python benchmarks/export.py DATA FOLDER --time
+    python benchmarks/export.py DATA FOLDER [--models resnet8 ...] [--steps export score time]
 
-The first form exports and scores. It keeps files and results in FOLDER, so a rerun does only what is missing.
-The second times those files, interleaved, and prints the table. Both recipes start from the same float file
-and the same 128 samples, which are never scored. All runs on one thread; export time is processor time.
+Files and figures stay in FOLDER, so a rerun does only what is missing, and `--steps time` can wait for a
+quiet machine. Both recipes start from the same float file and the same 128 samples, which are never scored.
+Everything runs on one thread; export time is processor time.
 """
 
 import argparse
+import itertools
 import json
+import math
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,8 +20,8 @@ import torch
 import netslim
 from netslim import runtimes
 from netslim.data import as_source
-from netslim.graph import quiet
 from netslim.runtimes.runner import leaves
+from netslim.runtimes.silence import silenced
 
 MODELS = {
     "resnet8": ("{data}/models/mlperf_resnet8.h5", "cifar10", "cifar10"),
@@ -32,6 +34,8 @@ MODELS = {
         "sst2/dev.tsv",
     ),
 }
+KINDS = ("float", "default", "ours")
+STEPS = ["export", "score", "time"]
 SAMPLES = 128
 TIMED_TOKENS = 32
 LONGEST_SENTENCE = 56  # a .tflite has one length
@@ -90,76 +94,75 @@ def example_of(name, source, tokens):
     }
 
 
-def timed(function, *args, **kwargs):
-    start = time.process_time()
-    function(*args, **kwargs)
-    return time.process_time() - start
+def default_export(model, example, calibration, target, plain, path, **options):
+    netslim.export(model, example, plain, **options)
+    runner = runtimes.open_file(plain)
+    arrays = (runner.feeds(runner.arrange(leaves(batch.inputs)))[0] for batch in calibration.batches(1))
+    feeds = [{port.name: x for port, x in zip(runner.inputs, xs, strict=True)} for xs in arrays]
+    with silenced():
+        DEFAULTS[target](plain, path, feeds, isinstance(example, dict))
 
 
-def build(name, targets, recipes, data, folder):
-    model = netslim.load(MODELS[name][0].format(data=data))
-    calibration, test = sources(name, data, model)
+def kept(path, measure=None):
+    """A figure from an earlier run, or else measured now and stored."""
+    if measure and not path.exists():
+        path.write_text(json.dumps(measure()))
+        print(path.name, path.read_text())
+    return json.loads(path.read_text()) if path.exists() else math.nan
+
+
+def build(name, options):
+    model = netslim.load(MODELS[name][0].format(data=options.data))
+    calibration, test = sources(name, options.data, model)
     example = example_of(name, calibration, LONGEST_SENTENCE)
+    dynamic = True if name == "distilbert" else "batch"
 
-    def keep(stem, scored, **facts):
-        score = facts | {"top1": netslim.evaluate(scored, test).top1, "samples": len(test)}
-        (folder / f"{stem}.score").write_text(json.dumps(score))
-        print(stem, score)
-
-    if not (folder / f"{name}.score").exists():
-        keep(name, model)
-    for target in targets:
-        plain, ours, default = files(name, target, folder).values()
-        options = {"dynamic": True if name == "distilbert" else "batch"}
-        if "ours" in recipes and not (folder / f"{ours.name}.score").exists():
-            seconds = timed(netslim.export, model, example, ours, int8=calibration, **options)
-            keep(ours.name, ours, seconds=seconds)
-        if "default" in recipes and not (folder / f"{default.name}.score").exists():
-            seconds = timed(netslim.export, model, example, plain, **options)
-            (folder / f"{plain.name}.score").write_text(json.dumps({"seconds": seconds}))
-            runner = runtimes.open_file(plain)
-            arrays = (
-                runner.feeds(runner.arrange(leaves(batch.inputs)))[0] for batch in calibration.batches(1)
+    def export(target, recipe):
+        paths, start = files(name, target, options.folder), time.process_time()
+        if recipe == "ours":
+            netslim.export(model, example, paths["ours"], int8=calibration, dynamic=dynamic)
+        else:
+            default_export(
+                model, example, calibration, target, paths["float"], paths[recipe], dynamic=dynamic
             )
-            feeds = [{port.name: x for port, x in zip(runner.inputs, xs, strict=True)} for xs in arrays]
-            with quiet():
-                seconds += timed(DEFAULTS[target], plain, default, feeds, name == "distilbert")
-            opened = runtimes.open_file(default)
-            opened.notes, opened.preprocessing = runner.notes, runner.preprocessing
-            keep(default.name, opened, seconds=seconds)
+        return time.process_time() - start
+
+    def top1(scored):
+        return netslim.evaluate(scored, test).top1
+
+    if "score" in options.steps:
+        kept(options.folder / f"{name}.top1", partial(top1, model))
+    for target, recipe in itertools.product(options.runtimes, options.recipes):
+        path = files(name, target, options.folder)[recipe]
+        kept(Path(f"{path}.seconds"), partial(export, target, recipe))
+        if "score" in options.steps:
+            kept(Path(f"{path}.top1"), partial(top1, path))
 
 
 def files(name, target, folder):
     suffix = runtimes.runtime_for(target).suffix
-    return {kind: folder / f"{name}-{kind}{suffix}" for kind in ("float", "ours", "default")}
+    return {kind: folder / f"{name}-{kind}{suffix}" for kind in KINDS}
 
 
-def report(names, targets, folder):
-    print("| Model | Runtime | Top-1 | ms | Speed against default | MB | Export s |")
-    print("|---" * 7 + "|")
-    for name in names:
-        for target in targets:
-            paths = files(name, target, folder)
-            runners = {kind: runtimes.open_file(paths[kind], 1) for kind in ("default", "float", "ours")}
-            shape = (1, *runners["float"].inputs[0].shape[1:])
-            example = example_of(name, None, TIMED_TOKENS) if name == "distilbert" else torch.rand(shape)
-            timings = netslim.benchmark(runners, example, seconds=1.5)
-            scores = {
-                kind: json.loads((folder / f"{path.name}.score").read_text()) for kind, path in paths.items()
-            }
-            scores["float"] |= json.loads((folder / f"{name}.score").read_text())
-            columns = [
-                " / ".join(f"{measure(kind):{form}}" for kind in ("float", "default", "ours"))
-                for measure, form in (
-                    (lambda kind, scores=scores: scores[kind]["top1"], ".2f"),
-                    (lambda kind, timings=timings: timings[kind].ms, ".3g"),
-                    (lambda kind, runners=runners: runners[kind].size / 1e6, ".3g"),
-                    (lambda kind, scores=scores: scores[kind]["seconds"], ".0f"),
-                )
-            ]
-            columns.insert(2, f"{timings['ours'].ratio:.2f}x ±{timings['ours'].spread / 2:.0%}")
-            print(f"| {name} | {target} | {' | '.join(columns)} |")
-    print(f"\nEach cell is float / default int8 / our int8. {runtimes.cpu_name()}, one thread, batch 1.")
+def row(name, target, folder):
+    paths = {kind: path for kind, path in files(name, target, folder).items() if path.exists()}
+    runners = {kind: runtimes.open_file(path, 1) for kind, path in paths.items()}
+    shape = runners["ours"].inputs[0].shape[1:]
+    example = example_of(name, None, TIMED_TOKENS) if name == "distilbert" else torch.rand(1, *shape)
+    timings = netslim.benchmark(runners, example, seconds=1.5)
+    top1 = {kind: kept(Path(f"{path}.top1")) for kind, path in paths.items()}
+    columns = (
+        (top1 | {"float": kept(folder / f"{name}.top1")}, ".2f", KINDS),
+        ({kind: timing.ms for kind, timing in timings.items()}, ".3g", KINDS),
+        ({kind: runner.size / 1e6 for kind, runner in runners.items()}, ".3g", KINDS),
+        ({kind: kept(Path(f"{path}.seconds")) for kind, path in paths.items()}, ".0f", KINDS[1:]),
+    )
+    cells = [
+        " / ".join(f"{found.get(kind, math.nan):{form}}" for kind in kinds) for found, form, kinds in columns
+    ]
+    gain = timings["ours"].ratio / timings["default"].ratio if "default" in timings else math.nan
+    cells.insert(2, f"{gain:.2f}x ±{max(timing.spread for timing in timings.values()) / 2:.0%}")
+    return f"| {name} | {target} | {' | '.join(cells)} |".replace("nan", "-")
 
 
 def main():
@@ -169,15 +172,17 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--runtimes", nargs="+", choices=DEFAULTS, default=list(DEFAULTS))
     parser.add_argument("--recipes", nargs="+", choices=["ours", "default"], default=["ours", "default"])
-    parser.add_argument("--time", action="store_true")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     options = parser.parse_args()
     torch.set_num_threads(1)
     options.folder.mkdir(parents=True, exist_ok=True)
-    if options.time:
-        report(options.models, options.runtimes, options.folder)
-        return
-    for name in options.models:
-        build(name, options.runtimes, options.recipes, options.data, options.folder)
+    for name in options.models if options.steps != ["time"] else ():
+        build(name, options)
+    if "time" in options.steps:
+        print("| Model | Runtime | Top-1 | ms | Speed against default | MB | Export s |\n" + "|---" * 7 + "|")
+        for name, target in itertools.product(options.models, options.runtimes):
+            print(row(name, target, options.folder))
+        print(f"Cells are float / default int8 / our int8. {runtimes.cpu_name()}, one thread, batch 1.")
 
 
 if __name__ == "__main__":

@@ -184,6 +184,18 @@ def test_an_image_size_that_the_format_cannot_free_stays_fixed(images, tmp_path,
     assert not capfd.readouterr().out
 
 
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_channels_of_uneven_size_are_evened_out(groups, tmp_path, error):
+    model = nn.Sequential(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, groups=groups))
+    with torch.no_grad():
+        model[0].weight[0] *= 50
+        model[3].weight[: 8 // groups, 0] /= 50
+    x = torch.randn(32, 4, 8, 8)
+    even = export(model, x, tmp_path / "even.onnx", int8=x, keep_float=[])
+    uneven = quantize(export(model, x, tmp_path / "float.onnx"), tmp_path / "uneven.onnx", x)
+    assert error(open_file(even)(x), model(x)) < 0.5 * error(open_file(uneven)(x), model(x))
+
+
 class Branching(nn.Module):
     def forward(self, x, gain=1):
         return (x * gain if x.shape[1] < 50 else -x), [x.sum(1), None]

@@ -21,7 +21,8 @@ from netslim.graph.capture import capture_copy
 from netslim.graph.tracing import Dynamic, exportable
 from netslim.graph.verify import compare, run
 from netslim.runtimes import companions, pt2
-from netslim.runtimes.calibration import weighted_layers
+from netslim.runtimes.calibration import learned_ranges, weighted_layers
+from netslim.runtimes.equalize import equalize
 from netslim.runtimes.flat import Flat, flatten
 from netslim.runtimes.int8 import calibration_batches, to_int8
 from netslim.runtimes.simulation import rank_layers
@@ -82,7 +83,7 @@ def export(
         else:
             last = for_micro if channels_last is None else channels_last
             example = map_tensors(lambda x: x.cpu().float() if x.is_floating_point() else x.cpu(), example)
-            _fold_norms(network, example)
+            _prepare(network, example, batches)
             flat = functools.partial(flatten, network, example, last, input_names, output_names)
             plain = draft if source is None else Path(scratch, path.name)
             _convert_freely(flat, dynamic, runtime, plain)
@@ -108,7 +109,10 @@ def quantize(
     c_array: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Write the int8 form of a float file from `export`, without converting the model again."""
+    """Write the int8 form of a float file from `export`, without converting the model again.
+
+    Channels are not evened out first, as `export` does, since that edits the model.
+    """
     path, original = Path(path), open_file(float_path)
     if runtime_of(path) != runtime_of(float_path):
         raise NetslimError(f"{path.name} and {original.path.name} differ in format. Give both one suffix.")
@@ -160,10 +164,12 @@ def _has_weights(network: graph.Network) -> bool:
     )
 
 
-def _fold_norms(network: graph.Network, example: Inputs) -> None:
-    """The file is compared with the folded network, so that in turn is compared with the model."""
+def _prepare(network: graph.Network, example: Inputs, batches: Sequence[Inputs]) -> None:
+    """The file is compared with the rewritten network, so that in turn is compared with the model."""
     expected = run(network, example)
     graph.fold_batch_norms(network)
+    if batches and not learned_ranges(network):
+        equalize(network, batches)
     compare(expected, run(network, example), torch.float32)
 
 

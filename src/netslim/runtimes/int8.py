@@ -15,6 +15,7 @@ from netslim.runtimes.targets import open_file, runtime_of
 from netslim.runtimes.verify import Agreement, agreement
 
 _COMPARED = 64  # samples; each costs a float and an int8 pass
+_COMPARED_BATCHES = 11  # large inputs come in small batches, and get half as many
 _VALUES_PER_BATCH = 2**19  # of the input; calibration holds all of a batch's activations at once
 
 
@@ -46,7 +47,7 @@ def to_int8(
     runtime, original = runtime_of(source), open_file(source)
     arranged = [original.arrange(leaves(batch)) for batch in batches]
     feeds = [feed for arrays in arranged for feed in original.feeds(arrays)]
-    compared = arranged[: max(_COMPARED // len(arranged[0][0]), 1)]
+    compared = arranged[: min(max(_COMPARED // len(arranged[0][0]), 1), _COMPARED_BATCHES)]
     expected = [original.compute(arrays) for arrays in compared]
     notes = original.notes
     dynamic = bool(notes.get("dynamic_int8")) and not notes.get("ranges")
