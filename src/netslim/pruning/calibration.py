@@ -23,6 +23,7 @@ from netslim.graph.cost import WEIGHTED, layer_costs
 from netslim.pruning.matrix import MAX_FEATURES, Matrix
 from netslim.pruning.moments import Moments, draw_rows, precise
 from netslim.training import as_logits
+from netslim.training.heap import trimmed
 
 INPUT_BYTES = 2**29  # reading stops here, however many samples were asked for
 _BUDGET_MACS = 6e10  # small models can afford more samples, and their dense layers need them
@@ -147,7 +148,7 @@ class Calibration:
         return [batches[index] for index in torch.randperm(len(batches))]
 
     def _take(self, count: int, until: float | None) -> Iterator[Sample]:
-        for taken in range(count):
+        for taken in trimmed(range(count)):
             if taken and until is not None and time.monotonic() > until:
                 return
             self.batches.append(self._waiting.pop())

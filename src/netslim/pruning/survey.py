@@ -18,6 +18,7 @@ from netslim.pruning.eliminate import Reader, eliminate, removal
 from netslim.pruning.moments import precise
 from netslim.pruning.refit import Refit
 from netslim.pruning.selection import Layers, Selection
+from netslim.training.heap import trimmed
 
 STRUCTURES = ("channels", "feedforward", "heads", "blocks")
 _PROBED_SHARES = (0.2, 0.5, 0.8)
@@ -133,7 +134,7 @@ def survey(
         calibration.gather(last_use, last_use)
         refit, curves, changes = Refit(calibration), [], []
         solved: dict[str, tuple[Tensor, Tensor]] = {}
-        for group in narrowed:
+        for group in trimmed(narrowed):
             for name in group.readers.keys() - solved.keys():
                 regression = refit.regression(name)
                 solved[name] = regression.inverse(), regression.x_mean

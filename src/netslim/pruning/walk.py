@@ -15,6 +15,7 @@ from torch import fx
 from netslim.calls import rebatch, tensors
 from netslim.graph import Network
 from netslim.pruning.calibration import Calibration, Sample
+from netslim.training.heap import trimmed
 
 STATE_BYTES = 3 * 2**29
 
@@ -47,8 +48,8 @@ class Walk:
     def through(self, stops: Sequence[fx.Node], batches: Sequence[Sample]) -> Iterator[tuple[fx.Node, Any]]:
         """At each stop, the batches with the original just past it and the pruned network just before it."""
         states = [State(batch) for batch in batches]
-        for node, count in zip(stops, self._affordable(stops, batches), strict=True):
-            yield node, (self._advance(state, self.position[node]) for state in states[:count])
+        for node, count in trimmed(zip(stops, self._affordable(stops, batches), strict=True)):
+            yield node, (self._advance(state, self.position[node]) for state in trimmed(states[:count]))
         for state in states:  # for the last batch norm's statistics
             if state.done[0]:
                 self._run(self.pruned, state, state.pruned, state.done[1], len(self.nodes) - 1)

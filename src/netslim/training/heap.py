@@ -8,7 +8,11 @@ import ctypes
 import os
 import platform
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _LARGEST = 2**25  # the mmap threshold that glibc reaches by itself; it trims at twice that
@@ -32,3 +36,16 @@ def retained() -> Iterator[None]:
     finally:
         mallopt(_TRIM_THRESHOLD, 2 * _LARGEST)
         _inside.release()
+
+
+def trimmed(items: Iterable[Item]) -> Iterator[Item]:
+    """The opposite, for loops that keep some tensors of each step: give freed pages back every few seconds.
+
+    Kept tensors leave holes in glibc's heap that aligned requests of the same size cannot reuse.
+    """
+    last = time.process_time()
+    for item in items:
+        yield item
+        if time.process_time() - last > 2 and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+            last = time.process_time()
