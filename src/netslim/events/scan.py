@@ -18,6 +18,8 @@ Method = Literal["auto", "parallel", "numba", "triton"]
 Starts = NDArray[np.int64]
 """Where each sample begins in a packed batch, and then the batch's length."""
 
+_FORGET = -1e4  # an exponent whose decay is exactly zero, and whose sums stay finite
+
 
 def scan(
     values: Tensor,
@@ -114,18 +116,21 @@ def _parallel(
     if hold:
         inputs = inputs * exponent.expm1()
     # A decay of zero at each sample's first event makes the batch one sequence.
-    continues = torch.ones_like(gaps).index_fill_(0, torch.from_numpy(starts[:-1]).to(gaps.device), 0)
-    return as_planes(_associative(exponent.exp() * continues[:, None], inputs)[::stride])
+    first = torch.from_numpy(starts[:-1]).to(gaps.device)
+    return as_planes(_associative(exponent.index_fill(0, first, _FORGET), inputs)[::stride])
 
 
-def _associative(a: Tensor, v: Tensor) -> Tensor:
-    """Combine neighbours, solve the half-length problem, and fill in the rest (Blelloch 1990): O(N) work."""
+def _associative(log_a: Tensor, v: Tensor) -> Tensor:
+    """Combine neighbours, solve the half-length problem, and fill in the rest (Blelloch 1990): O(N) work.
+
+    Decays are combined as logarithms: a product of thousands near 1 would gather their rounding errors.
+    """
     count = len(v)
     if count == 1:
         return v
     if count % 2:
-        a, v = torch.cat([a, a[:1]]), torch.cat([v, v[:1]])
-    (a_even, a_odd), (v_even, v_odd) = a.unflatten(0, (-1, 2)).unbind(1), v.unflatten(0, (-1, 2)).unbind(1)
-    odd = _associative(a_odd * a_even, a_odd * v_even + v_odd)
-    even = a_even * torch.cat([torch.zeros_like(odd[:1]), odd[:-1]]) + v_even
+        log_a, v = torch.cat([log_a, log_a[:1]]), torch.cat([v, v[:1]])
+    (log_even, log_odd), (v_even, v_odd) = (x.unflatten(0, (-1, 2)).unbind(1) for x in (log_a, v))
+    odd = _associative(log_odd + log_even, log_odd.exp() * v_even + v_odd)
+    even = log_even.exp() * torch.cat([torch.zeros_like(odd[:1]), odd[:-1]]) + v_even
     return torch.stack([even, odd], 1).flatten(0, 1)[:count]
