@@ -68,7 +68,7 @@ def test_literals_follow_the_dtype(net):
 def test_the_result_moves_between_devices(net, tmp_path):
     model = net(lambda m, x: m.body(x + torch.ones_like(x[:1]).to(x.device)), body=classifier()).float()
     x = images().float()
-    from_gpu, from_cpu = netslim.simplify(copy.deepcopy(model).cuda(), x), netslim.simplify(model, x)
+    from_cpu, from_gpu = netslim.simplify(model, x), netslim.simplify(graph.copy_of(model).cuda(), x)
     torch.testing.assert_close(from_gpu(x.cuda()), from_cpu.cuda()(x.cuda()), rtol=1e-2, atol=1e-3)
     torch.testing.assert_close(graph.load(graph.save(from_gpu, x, tmp_path / "m.pt2"))(x), model(x))
 

@@ -20,7 +20,8 @@ class Halt(Callback):
         self.step, self.act, self.count = step, act, 0
 
     def start(self, model):
-        prune.identity(model.fc, "weight")
+        if not prune.is_pruned(model):
+            prune.identity(model.fc, "weight")
 
     def after_step(self, model, fraction):
         self.count += 1
@@ -75,6 +76,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's GPU threads do not survive a fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_kill_in_the_middle_of_a_write_loses_nothing(convnet, images, same_weights, tmp_path):
     def die(state, file):
