@@ -11,6 +11,7 @@ from torch import nn
 from netslim import events, graph, models, pruning, runtimes, training
 from netslim.calls import Inputs, seeded
 from netslim.data import Source
+from netslim.data import record_of, remember
 from netslim.errors import NetslimError
 from netslim.events.model import from_name, names_one
 from netslim.files import PathLike
@@ -92,7 +93,7 @@ def load(
     else:
         loaded = models.load_model(model, weights, arguments, seed)
     if given:
-        loaded.preprocessing = models.merged(getattr(loaded, "preprocessing", None) or {}, given)
+        remember(loaded, models.merged(record_of(loaded), given))
     return loaded
 
 

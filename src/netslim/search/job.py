@@ -16,8 +16,7 @@ from netslim.runtimes.targets import Runtime
 from netslim.search.deadline import Deadline
 from netslim.search.exam import Exam
 from netslim.training import Metric, predict
-from netslim.training.recipe import METRICS, check_choice, check_number
-from netslim.training.recipe import _is_count as is_count
+from netslim.training.recipe import METRICS, check_choice, check_number, is_count
 
 _MOST_HELD_OUT = 12_000
 _LEAST_HELD_OUT = 6

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from netslim.calls import Inputs, call, evaluating, map_tensors
-from netslim.data import Source
+from netslim.data import Source, record_of, remember
 from netslim.errors import NetslimError
 from netslim.training.checkpoint import digest
 from netslim.training.clock import Clock
@@ -62,8 +62,7 @@ def distill(
         teacher = Teacher(teacher)
     if isinstance(teacher, Teacher):
         _check_model(student, teacher.model)
-        if getattr(teacher.model, "preprocessing", None):  # both get the same inputs, so the teacher's
-            student.preprocessing = dict(teacher.model.preprocessing)  # type: ignore[assignment, attr-defined]
+        remember(student, record_of(teacher.model))  # both get the same inputs, so the teacher's
     elif recipe.augment or features or isinstance(validation, Real):
         raise NetslimError(
             "augment=, features= and a held-out share need the teacher, not its outputs. Pass it."

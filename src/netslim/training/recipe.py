@@ -95,14 +95,14 @@ class Recipe:
         for name in self.augmentations:
             check_choice("augment", name, AUGMENTATIONS)
         for name in _COUNTS:
-            check_number(name, getattr(self, name), "a whole number from 1", _is_count)
+            check_number(name, getattr(self, name), "a whole number from 1", is_count)
         for name in _POSITIVE:
             check_number(name, getattr(self, name), "a number above 0", lambda value: value > 0)
         for name in _SHARES:
             check_number(name, getattr(self, name), "a share from 0 to 1", lambda value: 0 <= value <= 1)
         for name in _WEIGHTS:
             check_number(name, getattr(self, name), "a number from 0", lambda value: value >= 0)
-        check_number("seed", self.seed, "a whole number from 0", lambda value: _is_count(value + 1))
+        check_number("seed", self.seed, "a whole number from 0", lambda value: is_count(value + 1))
         self._check_objects()
 
     def _check_objects(self) -> None:
@@ -178,5 +178,5 @@ def check_number(name: str, value: Any, wanted: str, holds: Callable[[Any], bool
         raise NetslimError(f"{name}={value!r} is out of range. Give {wanted}.")
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
     return isinstance(value, Integral) and int(value) >= 1
