@@ -12,7 +12,19 @@ os.environ.update(
 )
 
 if TYPE_CHECKING:
-    from netslim.api import *  # noqa: F403
+    from netslim.api import (
+        benchmark,
+        compress,
+        distill,
+        evaluate,
+        export,
+        load,
+        prune,
+        simplify,
+        summary,
+        sweep,
+        train,
+    )
 
 __all__ = [
     "NetslimError",

@@ -10,8 +10,7 @@ from torch import nn
 
 from netslim import events, graph, models, pruning, runtimes, training
 from netslim.calls import Inputs, seeded
-from netslim.data import Source
-from netslim.data import record_of, remember
+from netslim.data import Source, record_of, remember
 from netslim.errors import NetslimError
 from netslim.events.model import from_name, names_one
 from netslim.files import PathLike

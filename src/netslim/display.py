@@ -84,6 +84,8 @@ def progress(title: str, total: float | None, show: bool = True) -> Iterator[Cal
         TextColumn("{task.fields[note]}", markup=False),
     )
     watched = show and (console.is_terminal or console.is_jupyter)
-    with Progress(*columns, console=console, transient=True, disable=not watched, refresh_per_second=2) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not watched, refresh_per_second=2
+    ) as bar:
         task = bar.add_task(title, total=total, note="")
         yield lambda done, note="": bar.update(task, completed=done, note=note)

@@ -81,7 +81,7 @@ class Contest:
     def enter(self, network: Network, made_by: str) -> Outcome | None:
         """Try the network in each precision, the better one first, until one is accepted."""
         outcomes: list[Outcome] = []
-        for entry in sorted(self._timed(network, made_by, 128), key=lambda entry: self.cost(entry.candidate)):
+        for entry in sorted(self._timed(network, made_by), key=lambda entry: self.cost(entry.candidate)):
             improves = self.cost(entry.candidate) < _GAIN * self.cost(self.best.candidate)
             if (improves or not outcomes) and not any(outcome.accepted for outcome in outcomes):
                 outcomes.append(self._judge(entry, improves))
@@ -94,16 +94,14 @@ class Contest:
 
     def probe(self, network: Network) -> None:
         """Time a network that is no candidate, to learn what its layers cost."""
-        self._timed(network, "probe", 4, only=self.precision)
+        self._timed(network, "probe", only=self.precision)
         self._sweep()
 
-    def _timed(
-        self, network: Network, made_by: str, samples: int, only: Precision | None = None
-    ) -> list[Entry]:
-        is_original = network is self.dense.network
-        plain = self.dense.runner if is_original else self._export(network)
-        runners: dict[Precision, Runner] = {} if is_original or only == "int8" else {"float": plain}
-        if only != "float" and (quantized := self._quantize(plain, samples)):
+    def _timed(self, network: Network, made_by: str, only: Precision | None = None) -> list[Entry]:
+        runners: dict[Precision, Runner] = {}
+        if only != "int8" and network is not self.dense.network:
+            runners["float"] = self._export(network)
+        if only != "float" and (quantized := self._quantize(network, rough=bool(only))):
             runners["int8"] = quantized
         if not runners:
             return []
@@ -156,24 +154,27 @@ class Contest:
     def _path(self) -> Path:
         return self.folder.scratch / f"{next(self._numbers)}{self.options.runtime.suffix}"
 
-    def _export(self, network: Network) -> Runner:
-        path = runtimes.export(
-            network, self.example, self._path(), batch_size=self.options.batch_size, progress=False
-        )
+    def _export(self, network: Network, **int8: Any) -> Runner:
+        size = self.options.batch_size
+        path = runtimes.export(network, self.example, self._path(), batch_size=size, progress=False, **int8)
         return runtimes.open_file(path, self.options.threads)
 
-    def _quantize(self, plain: Runner, samples: int) -> Runner | None:
+    def _quantize(self, network: Network, rough: bool) -> Runner | None:
+        """A `rough` file is only good for timing."""
         self.deadline.check(self._quantizing)
         began = time.monotonic()
         try:
-            path = runtimes.quantize(plain.path, self._path(), self.training, samples=samples, progress=False)
+            return self._export(
+                network, int8=self.training, **{"samples": 4, "keep_float": ()} if rough else {}
+            )
         except NetslimError as error:
             if isinstance(error.__cause__, OSError):
                 raise
-            self._say(f"No int8 form: {str(error).split(': ', 1)[-1]}")
+            if not rough:
+                self._say(f"No int8 form: {str(error).split(': ', 1)[-1]}")
             return None
-        self._quantizing = time.monotonic() - began
-        return runtimes.open_file(path, self.options.threads)
+        finally:
+            self._quantizing = self._quantizing if rough else time.monotonic() - began
 
     def _candidate(
         self, made_by: str, precision: Precision, ms: float, runner: Runner, layers: list[LayerCost]
