@@ -98,6 +98,17 @@ def test_standardised_weights_become_a_plain_layer(net, simplified):
     assert simplified(model, (2, 3, 5, 5)).a.out_channels == 4
 
 
+def test_no_grad_regions_are_inlined_and_conditionals_stay(net, simplified):
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False), torch.enable_grad():
+            y = m.b(m.a(x))
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+
+    model = net(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    model.a.weight.data[0] = 0
+    assert simplified(model, (2, 3), (5, 3)).a.out_features == 3
+
+
 def test_a_bare_layer_keeps_its_outputs_unless_asked():
     layer, x = nn.Conv2d(3, 4, 3).double(), images()
     layer.weight.data[[0, 2]] = 0

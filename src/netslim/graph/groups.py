@@ -131,7 +131,7 @@ class Coupling:
                 "heads" if family in heads else "channels",
                 len(units),
                 **maps[family],
-            )  # type: ignore[misc]
+            )
             for family, units in members.items()
             if len(units) > 1
         ]

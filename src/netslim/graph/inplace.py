@@ -1,6 +1,7 @@
 """In-place operators: made ordinary where nothing can tell, and marked as a boundary elsewhere."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -43,7 +44,8 @@ def remove_inplace(graph: fx.Graph) -> None:
             # Writing to a copy leaves the owner, often a layer, free to follow its usual rule.
             with graph.inserting_after(owner):
                 copy = graph.call_function(aten.clone.default, (owner,))
-            owner.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+            owner.replace_all_uses_with(copy)
+            copy.args = (owner,)
             copy.meta["spec"], owner = spec(owner), copy
         for alias in (owner, *views):
             alias.meta["mutable"] = True
@@ -90,6 +92,7 @@ def _out_of_place(node: fx.Node) -> torch._ops.OpOverload | None:
     dtype = spec(node).dtype
     if any(torch.promote_types(spec(x).dtype, dtype) != dtype for x in node.all_input_nodes if is_tensor(x)):
         return None  # only the in-place form keeps the target's dtype
-    twin = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)  # type: ignore[union-attr]
-    names = [[argument.name for argument in op._schema.arguments] for op in (twin, node.target) if op]
+    target: Any = node.target
+    twin = getattr(getattr(aten, name[:-1], None), target._overloadname, None)
+    names = [[argument.name for argument in op._schema.arguments] for op in (twin, target) if op]
     return twin if twin and names[0] == names[1] else None

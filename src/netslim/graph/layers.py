@@ -152,8 +152,9 @@ def _linear(name: str, a: Arguments) -> Built:
 
 def _embedding(name: str, a: Arguments) -> Built:
     padding = a["padding_idx"] if a["padding_idx"] >= 0 else None
+    tokens, width = a["weight"].shape
     layer = nn.Embedding(
-        *a["weight"].shape, padding, scale_grad_by_freq=a["scale_grad_by_freq"], sparse=a["sparse"]
+        tokens, width, padding, scale_grad_by_freq=a["scale_grad_by_freq"], sparse=a["sparse"]
     )
     return (layer, {"weight": a["weight"]}) if a["weight"].is_floating_point() else None
 

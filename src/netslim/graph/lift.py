@@ -1,7 +1,6 @@
 """From an exported program to a `Network`."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +41,7 @@ def lift(program: ExportedProgram, positional: Sequence[str], defaults: dict[str
     for node, source in zip(list(graph.find_nodes(op="placeholder")), signature.input_specs, strict=True):
         if source.kind == InputKind.USER_INPUT:
             fixed = isinstance(source.arg, ConstantArgument)
-            leaves.append((node.name, source.arg.value if fixed else spec(node)))  # type: ignore[union-attr]
+            leaves.append((node.name, source.arg.value if fixed else spec(node)))
             continue
         name = unused_name(str(source.target), {})
         parts[name] = state[str(source.target)]
@@ -112,26 +111,36 @@ class _Sizes:
 
 def _inline_wrappers(graph: fx.Graph, root: nn.Module, parts: dict[str, Any]) -> None:
     """Inline regions under `no_grad` or a disabled autocast. Other subgraphs stay as opaque parts."""
-    for node in list(graph.nodes):
-        name = getattr(node.target, "__name__", "")
-        if name == "wrap_with_set_grad_enabled" or (name == "wrap_with_autocast" and not node.args[2]):
-            body, *operands = node.args[1 if name == "wrap_with_set_grad_enabled" else 4 :]
-            inner = root.get_submodule(body.target).graph
-            with graph.inserting_before(node):
-                results = graph.graph_copy(
-                    inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
-                )
-            for user in list(node.users):
-                assert user.target is operator.getitem
-                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
-                graph.erase_node(user)
-            graph.erase_node(node)
-            graph.erase_node(body)
-            _inline_wrappers(
-                graph, nn.ModuleDict({**root._modules, **root.get_submodule(body.target)._modules}), parts
-            )  # type: ignore[dict-item]
-            return
-    parts.update({node.target: root.get_submodule(node.target) for node in graph.find_nodes(op="get_attr")})
+    bodies: dict[fx.Node, Any] = {}
+    while True:
+        bodies |= {
+            n: root.get_submodule(n.target) for n in graph.find_nodes(op="get_attr") if n not in bodies
+        }
+        node = next(filter(_body_index, graph.nodes), None)
+        if node is None:
+            break
+        body, *operands = node.args[_body_index(node) :]
+        root = bodies.pop(body)
+        inner: Any = root.graph
+        given = dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
+        with graph.inserting_before(node):
+            results: Any = graph.graph_copy(inner, given)
+        for user in list(node.users):
+            user.replace_all_uses_with(results[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(node)
+        graph.erase_node(body)
+    for node, body in bodies.items():
+        node.target = unused_name(str(node.target), parts)
+        parts[node.target] = body
+
+
+def _body_index(node: fx.Node) -> int:
+    """Where the body stands among a wrapper's arguments, or 0 for any other node."""
+    name = getattr(node.target, "__name__", "")
+    return (
+        4 if name == "wrap_with_autocast" and not node.args[2] else int(name == "wrap_with_set_grad_enabled")
+    )
 
 
 def _tied(state: dict[str, Any]) -> dict[str, Any]:

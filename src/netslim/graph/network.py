@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -179,7 +179,8 @@ class Network(Container):
         return object.__new__, (Network,), {**self.__dict__, "graph": rows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        graph, nodes = fx.Graph(), {}
+        graph = fx.Graph()
+        nodes: dict[str, fx.Node] = {}
         for name, op, target, call, meta in state["graph"]:
             if isinstance(target, _Operator):
                 target = functools.reduce(getattr, target.split("."), torch.ops)
@@ -215,7 +216,7 @@ def carry(source: nn.Module, target: nn.Module) -> None:
     target.__dict__.update({name: vars(source)[name] for name in CARRIED if name in vars(source)})
 
 
-def unused_name(name: str, taken: Parts) -> str:
+def unused_name(name: str, taken: Collection[str]) -> str:
     """`name`, or a variant that clashes with no other part and no attribute of a `Network`."""
     name = re.sub(r"[^\w.+\-@ /]", "_", name)  # names are pasted into generated code
     head, dot, rest = name.partition(".")

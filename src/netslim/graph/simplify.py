@@ -7,6 +7,7 @@ from netslim.calls import Inputs, move_to
 from netslim.graph.capture import capture_copy, precision
 from netslim.graph.copying import copy_of
 from netslim.graph.network import Network
+from netslim.graph.nodes import operands_of
 from netslim.graph.plan import Analysis
 from netslim.graph.rewrite import rewrite
 from netslim.graph.rules import Embedding, Weighted
@@ -56,15 +57,13 @@ def _shrink(
     original: nn.Module, network: Network, example: Inputs, fold_norms: bool, drop_outputs: bool
 ) -> Network:
     analysis = Analysis(network)
-    results = network.graph.output_node().args[0]
-    outputs = {
-        node: _live_channels(analysis, node) if drop_outputs else {} for node in filter(is_tensor, results)
-    }  # type: ignore[arg-type]
+    results = list(filter(is_tensor, operands_of(network.graph.output_node())))
+    outputs = {node: _live_channels(analysis, node) if drop_outputs else {} for node in results}
     small = rewrite(analysis, analysis.steps(outputs))
     remove_needless_relus(small)
     if fold_norms:
         fold_batch_norms(small)
-    keeps = [outputs[node] for node in filter(is_tensor, results)]  # type: ignore[arg-type]
+    keeps = [outputs[node] for node in results]
     verify(original, small, move_to(network, example), precision(network), keeps)
     if drop_outputs:
         kept = [next((index.tolist() for index in keep.values()), None) for keep in keeps]

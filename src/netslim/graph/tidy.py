@@ -26,7 +26,7 @@ def remove_needless_relus(network: Network) -> None:
             node.replace_all_uses_with(node.all_input_nodes[0])
             network.graph.erase_node(node)
         elif name == "relu" or (
-            name in _KEEP_SIGN and non_negative.issuperset(inputs) and not named_arguments(node).get("value")  # type: ignore[arg-type]
+            name in _KEEP_SIGN and non_negative.issuperset(inputs) and not named_arguments(node).get("value")
         ):
             non_negative.add(node)
     network.recompile()
@@ -54,7 +54,9 @@ def fold_batch_norms(network: Network) -> None:
         calls[node.target] -= 1
         if not (calls[node.target] or calls[f"{node.target}.weight"] or calls[f"{node.target}.bias"]):
             owner, _, name = node.target.rpartition(".")
-            rest = nn.ModuleDict(norm._modules) if norm._modules else nn.Identity()  # later indices stay put
+            rest = (
+                nn.ModuleDict(dict(norm.named_children())) if norm._modules else nn.Identity()
+            )  # later indices stay put
             network.get_submodule(owner)._modules[name] = rest
     network.recompile()
 
@@ -70,5 +72,5 @@ def _fold(layer: nn.Linear | nn.modules.conv._ConvNd, norm: nn.modules.batchnorm
         scale.view(groups, 1, -1, 1) if getattr(layer, "transposed", False) else scale.view(groups, -1, 1, 1)
     )
     scaled = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1) * rows
-    layer.weight = like(layer.weight, scaled.view(weight.shape))  # type: ignore[assignment]
-    layer.bias = like(layer.weight, shift * scale + (0 if norm.bias is None else doubles(norm.bias)))  # type: ignore[assignment]
+    layer.weight = like(layer.weight, scaled.view(weight.shape))
+    layer.bias = like(layer.weight, shift * scale + (0 if norm.bias is None else doubles(norm.bias)))

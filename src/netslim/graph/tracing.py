@@ -68,7 +68,7 @@ def conditions(program: ExportedProgram) -> list[str]:
     handle any size themselves.
     """
     values = tensors([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
-    sizes = [size for value in values for size in value.shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [size for value in values for size in value.shape if isinstance(size, torch.SymInt)]
     guards = sizes[0].node.shape_env.guards if sizes else []
 
     def in_operator(guard: Any) -> bool:
@@ -99,7 +99,7 @@ def _export(model: nn.Module, example: Inputs, level: Dynamic) -> ExportedProgra
         sizes = tensor.shape if level is True else tensor.shape[: bool(level)]
         shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(sizes) if size > 1}
     with contextlib.ExitStack() as stack:
-        for context in (
+        contexts: tuple[Any, ...] = (
             quiet(),
             seeded(),
             torch.no_grad(),
@@ -112,7 +112,8 @@ def _export(model: nn.Module, example: Inputs, level: Dynamic) -> ExportedProgra
                 for layer in model.modules()
                 if level is True
             ),
-        ):
+        )
+        for context in contexts:
             stack.enter_context(context)
         program = torch.export.export(
             model, args, kwargs, dynamic_shapes=shapes if level else None, strict=False

@@ -67,7 +67,7 @@ def compare(expected: Any, actual: Any, precision: torch.dtype) -> None:
             inexact = old.is_floating_point() or old.is_complex()
             limit = _TOLERANCE[precision] * float(old.abs().nan_to_num(0, 0).max()) if inexact else 0
             if not torch.allclose(new, old, rtol=0, atol=limit, equal_nan=True):
-                error = float((new.cpu().cdouble() - old.cpu().cdouble()).abs().max())
+                error = float((new.to("cpu", torch.cdouble) - old.to("cpu", torch.cdouble)).abs().max())
                 raise _mismatch(f"output {index} differs by {error:.3g}, where rounding explains {limit:.3g}")
 
 
@@ -99,7 +99,7 @@ def batch_size(inputs: Inputs) -> int:
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
     """cuDNN rounds float32 convolutions to 10 bits by default, which is more than the tolerance."""
-    backends = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    backends: Any = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     settings = {backend: backend.fp32_precision for backend in backends if torch.cuda.is_initialized()}
     try:
         for backend in settings:
