@@ -2,6 +2,8 @@ import copy
 import os
 import random
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -75,22 +77,27 @@ def test_a_broken_run_ends_as_an_unbroken_one(
     ]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's GPU threads do not survive a fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_kill_in_the_middle_of_a_write_loses_nothing(convnet, images, same_weights, tmp_path):
+def killed_while_writing(folder):
+    """Runs in a process of its own, which dies half way through a checkpoint."""
+    from conftest import ConvNet
+
     def die(state, file):
         file.write(b"PK half a file")
         file.flush()
         os.kill(os.getpid(), signal.SIGKILL)
 
+    torch.set_num_threads(1)
+    model, (state, images) = ConvNet(), torch.load(f"{folder}/start.pt")
+    model.load_state_dict(state)
+    halt = Halt(6, lambda: setattr(torch, "save", die))
+    train(model, images, callbacks=[halt], checkpoint=f"{folder}/run.pt", device="cpu")
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_a_kill_in_the_middle_of_a_write_loses_nothing(convnet, images, same_weights, tmp_path):
+    torch.save((convnet.state_dict(), images), tmp_path / "start.pt")
+    assert subprocess.run([sys.executable, __file__, tmp_path]).returncode == -signal.SIGKILL
     options = {"checkpoint": tmp_path / "run.pt", "device": "cpu"}
-    if not (child := os.fork()):
-        try:
-            train(convnet, images, callbacks=[Halt(6, lambda: setattr(torch, "save", die))], **options)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     whole, again, resumed = copy.deepcopy(convnet), type(convnet)(), Halt(2, interrupt)
     train(whole, images, callbacks=[Halt()], device="cpu")
     assert not train(convnet, images, callbacks=[resumed], **options).interrupted
@@ -99,6 +106,8 @@ def test_a_kill_in_the_middle_of_a_write_loses_nothing(convnet, images, same_wei
 
 
 def test_ctrl_c_keeps_the_best_epoch(convnet, images):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+
     def wreck():
         convnet.fc.bias.data[0] = 100
         signal.raise_signal(signal.SIGINT)
@@ -137,3 +146,7 @@ def test_other_files_are_refused_and_left_alone(mlp, points, tmp_path):
         refused(message)
     with pytest.raises(NetslimError, match="Cannot write"):
         train(mlp, points, checkpoint=path / "inside.pt")
+
+
+if __name__ == "__main__":
+    killed_while_writing(sys.argv[1])
