@@ -88,7 +88,10 @@ class Observer:
         step = values.numel() // _VALUES_PER_BATCH
         while step > 1 and np.gcd(step, values.numel()) > 1:  # so that every channel and position is visited
             step += 1
-        counts = torch.histc(values.flatten()[:: max(step, 1)], _BINS, low, high)
+        bins = (values.flatten()[:: max(step, 1)].float() - low).div_((high - low) or 1).mul_(_BINS)
+        counts = (
+            bins.short().clamp_(max=_BINS - 1).bincount(minlength=_BINS).float()
+        )  # histc is 4 times slower
         counts *= values.numel() / counts.sum()
         counts[[0, -1]] = counts[[0, -1]].clamp(min=1)  # the sample may have skipped the extremes
         self.histograms.append((torch.linspace(low, high, 2 * _BINS + 1)[1::2], counts))
