@@ -39,9 +39,14 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, function, tree)
 
 
+def batch_size(tree: Any) -> int:
+    """The leading size of the first tensor that has one."""
+    return next((len(tensor) for tensor in tensors(tree) if tensor.dim()), 1)
+
+
 def rebatch(inputs: Any, size: int) -> Any:
     """Cut or repeat a batch to `size` samples. Tensors with another leading size are not per sample."""
-    count = next((len(tensor) for tensor in tensors(inputs) if tensor.dim()), 0)
+    count = batch_size(inputs)
     index = torch.arange(size) % max(count, 1)
     return map_tensors(lambda tensor: tensor[index] if tensor.shape[:1] == (count,) else tensor, inputs)
 

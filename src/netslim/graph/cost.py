@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from netslim.calls import Inputs, call, evaluating, move_to, tensors
+from netslim.calls import Inputs, batch_size, call, evaluating, move_to, tensors
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 WEIGHTED = (nn.Linear, *CONVOLUTIONS)
@@ -100,7 +100,7 @@ def layer_costs(model: nn.Module, example: Inputs) -> dict[str, LayerCost]:
         charge("")
 
     # Packed inputs and flattened outputs are both longer than the batch.
-    leading = [next((len(t) for t in tensors(tree) if t.dim()), 1) for tree in (example, outputs)]
+    leading = batch_size(example), batch_size(outputs)
     for cost in costs.values():
         cost.macs //= max(min(leading), 1)
         cost.attention_macs //= max(min(leading), 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from netslim.calls import Inputs, call, map_tensors, rebatch, seeded, tensors
+from netslim.calls import Inputs, batch_size, call, map_tensors, rebatch, seeded
 from netslim.errors import NetslimError
 from netslim.graph.units import Keep, select
 
@@ -90,10 +90,6 @@ def _variations(example: Inputs) -> list[Inputs]:
 
     generator = torch.Generator().manual_seed(0)
     return [map_tensors(noisy, rebatch(example, size)) for size in dict.fromkeys((1, 3, batch_size(example)))]
-
-
-def batch_size(inputs: Inputs) -> int:
-    return next((len(tensor) for tensor in tensors(inputs) if tensor.dim()), 1)
 
 
 @contextlib.contextmanager
