@@ -19,6 +19,11 @@ from keras import layers as L
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(autouse=True)
+def _seed_keras():
+    keras.utils.set_random_seed(0)  # its initializers draw from Python's generator
+
+
 def randomised(model):
     """Fresh layers have zero biases and unit statistics, which would hide mistakes."""
     for variable in model.weights:
@@ -41,6 +46,7 @@ def convolutions():
     return sequence(
         (12, 11, 3),
         L.Conv2D(8, 3, 2, "same", activation="relu"),
+        L.GroupNormalization(2),  # early: on nearly constant values it would magnify rounding
         L.DepthwiseConv2D(2, padding="same", depth_multiplier=2, use_bias=False),
         L.BatchNormalization(scale=False),
         L.ReLU(6.0),
@@ -53,7 +59,6 @@ def convolutions():
         L.AveragePooling2D(2, 1, "same"),
         L.Cropping2D(((1, 0), (0, 2))),
         L.UpSampling2D(2, interpolation="bilinear"),
-        L.GroupNormalization(2),
         L.Dense(3, activation="gelu"),
         L.SpatialDropout2D(0.5),
         L.Flatten(),
