@@ -8,7 +8,6 @@ ResNet-56 from ten times the samples.
 """
 
 import argparse
-import copy
 import functools
 import json
 import multiprocessing
@@ -17,6 +16,7 @@ import time
 from pathlib import Path
 
 import torch
+from race_rival import torch_pruned
 
 import netslim
 from netslim.calls import move_to
@@ -62,30 +62,8 @@ TASKS = {
 
 
 def torch_pruning(model, example, keep_macs):
-    """Group L2 magnitude at one ratio, found by bisection, on the layers where its results stay valid."""
-    import torch_pruning as tp
-
-    def pruned(ratio):
-        small = copy.deepcopy(model)
-        layers = dict(small.named_modules())
-        options = {}
-        if attentions := [layer for layer in layers.values() if hasattr(layer, "q_lin")]:
-            ignored = [m for name, m in layers.items() if name.endswith(("out_lin", "lin2", "classifier"))]
-            heads = {each: a.n_heads for a in attentions for each in (a.q_lin, a.k_lin, a.v_lin)}
-            options = {"num_heads": heads, "prune_num_heads": True, "prune_head_dims": False}
-            options |= {"head_pruning_ratio": ratio, "output_transform": lambda out: out.logits}
-        elif "linear" in layers:  # it cannot follow shortcuts that pad channels
-            ignored = [
-                m for name, m in layers.items() if name in ("conv1", "linear") or name.endswith("conv2")
-            ]
-        else:
-            ignored = [small.fc]
-        importance = tp.importance.GroupMagnitudeImportance(p=2)
-        tp.pruner.BasePruner(
-            small, example, importance, pruning_ratio=ratio, ignored_layers=ignored, **options
-        ).step()
-        return small
-
+    """Group L2 magnitude at one ratio, found by bisection."""
+    pruned = functools.partial(torch_pruned, model, example)
     low, high, budget = 0.0, 0.8, keep_macs * count_macs(model, example)
     for _ in range(6):
         middle = (low + high) / 2

@@ -119,6 +119,7 @@ def _finish(contest: Contest, parts: job.Data) -> Result:
         seconds=contest.deadline.elapsed(),
         preprocessing=record_of(best.network),
         candidates=contest.candidates,
+        evidence=contest.evidence(),
     )
     contest.folder.publish(best.runner.path, result.to_dict())
     return result

@@ -19,7 +19,7 @@ from netslim.search.exam import Exam, Mark
 from netslim.search.folder import Folder
 from netslim.search.job import Options
 from netslim.search.latency import Latency
-from netslim.search.result import Candidate, Precision
+from netslim.search.result import Candidate, Evidence, Precision
 from netslim.training import predict
 
 _GAIN = 0.99  # a new answer must cost less than this share of the old one; less is timing noise
@@ -96,6 +96,29 @@ class Contest:
         """Time a network that is no candidate, to learn what its layers cost."""
         self._timed(network, "probe", only=self.precision)
         self._sweep()
+
+    def evidence(self) -> Evidence:
+        exam = self.confirmation
+        after = (
+            exam.reference
+            if self.best is self.dense
+            else predict(self.best.runner, exam.source, self.options.output)
+        )
+        shares = []
+        for entry in (self.dense, self.best):
+            cost, layers = self.latency[entry.candidate.precision], layer_costs(entry.network, self.example)
+            costs = {name: cost(x, x.inputs, x.outputs) for name, x in layers.items() if x.inputs}
+            shares.append({name: entry.candidate.ms * x / sum(costs.values()) for name, x in costs.items()})
+        return Evidence(
+            self.dense.network,
+            self.example,
+            exam.source,
+            exam.labels,
+            exam.reference,
+            after,
+            exam.task.classifies,
+            (shares[0], shares[1]),
+        )
 
     def _timed(self, network: Network, made_by: str, only: Precision | None = None) -> list[Entry]:
         runners: dict[Precision, Runner] = {}

@@ -4,9 +4,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
+from netslim.calls import Inputs
+from netslim.data import Source
 from netslim.display import Record, Rows, size_text
+from netslim.graph import Network
 
 Precision = Literal["float", "int8"]
 
@@ -30,6 +33,23 @@ class Candidate:
     verdict: str = "no better than the best so far"
     seconds: float = 0.0
     """Into the run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """What the verdict rests on, for the report: the confirmation samples and both models' outputs."""
+
+    original: Network
+    example: Inputs
+    """One batch of the deployment."""
+    source: Source
+    labels: Tensor
+    """The original's answers, if the data has no labels."""
+    before: Tensor
+    after: Tensor
+    classifies: bool
+    layer_ms: tuple[dict[str, float], dict[str, float]]
+    """Each layer's share of the measured latency, before and after, as the fitted cost model divides it."""
 
 
 @dataclasses.dataclass(repr=False)
@@ -56,6 +76,8 @@ class Result(Record):
     seconds: float
     preprocessing: dict[str, Any]
     candidates: list[Candidate]
+    evidence: Evidence = dataclasses.field(repr=False)
+    report_path: Path | None = None
 
     @property
     def speedup(self) -> float:
@@ -102,4 +124,5 @@ class Result(Record):
             f"File: {self.path}",
             f"Trainable: {self.trainable_path}",
             f"Record: {self.record_path}",
+            *([f"Report: {self.report_path}"] if self.report_path else []),
         ]
