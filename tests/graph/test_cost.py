@@ -1,5 +1,8 @@
 """MACs against hand counts, and residual blocks against what zeroing them does."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -58,3 +61,12 @@ def test_blocks_are_the_branches_that_zeroing_removes():
             nn.init.zeros_(parameter)
     left = {name for name, _ in shrink(network, x).named_children()}
     assert left == {"projection", "left", "right", "squashed"}
+
+
+def test_counting_leaves_the_compiler_unimported():
+    script = (
+        "import sys, torch; from netslim.graph.cost import count_macs\n"
+        "assert count_macs(torch.nn.Linear(2, 3), torch.ones(1, 2)) == 6\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

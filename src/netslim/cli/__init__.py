@@ -1,10 +1,12 @@
 """The command line: arguments in, records out. Nothing imports torch until a command runs."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from netslim.cli.parser import parse
 from netslim.errors import NetslimError
@@ -17,9 +19,11 @@ def main(words: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if words is None else words)
     name, as_json = options.pop("command"), options.pop("json", False)
     try:
+        with _uncollected() if words is None else contextlib.nullcontext():  # only in a process of our own
+            commands = importlib.import_module("netslim.cli.commands")
         # Standard output is for the result alone, whatever the user's code or a library prints.
         with contextlib.redirect_stdout(sys.stderr):
-            record = importlib.import_module("netslim.cli.commands").run(name, options)
+            record = commands.run(name, options)
     except NetslimError as error:
         print(f"netslim {name}: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
@@ -31,3 +35,15 @@ def main(words: Sequence[str] | None = None) -> int:
         encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
         print(text.encode(encoding, "replace").decode(encoding))
     return 130 if getattr(record, "interrupted", False) else 0
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Keep the garbage collector off torch's modules. Searching them on import and exit takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)

@@ -6,6 +6,7 @@ Counting happens below the module level, so it needs no capture and sees functio
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,7 +94,7 @@ def layer_costs(model: nn.Module, example: Inputs) -> dict[str, LayerCost]:
             layer = model.get_submodule(name)
             stack.enter_context(layer.register_forward_pre_hook(functools.partial(enter, name)))
             stack.enter_context(layer.register_forward_hook(functools.partial(leave, name)))
-        with evaluating(model), _unfused(), counter:
+        with evaluating(model), _unfused(), _counting(counter):
             outputs = call(model, move_to(model, example))
     if counter.get_total_flops() // 2 > counted:
         costs.setdefault("", _blank(model, ""))
@@ -140,3 +141,17 @@ def _unfused() -> Iterator[None]:
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
         torch.backends.mkldnn.enabled = mkldnn
+
+
+def _counting(counter: Any) -> Any:
+    """The counter's own mode imports torch's compiler, which takes 2 s, only to exempt itself from it."""
+    from torch.utils.flop_counter import _FlopCounterMode
+
+    class Mode(_FlopCounterMode):
+        __torch_dispatch__ = inspect.unwrap(_FlopCounterMode.__torch_dispatch__)
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False
+
+    return Mode(counter)
