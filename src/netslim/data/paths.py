@@ -46,6 +46,8 @@ def read(place: PathLike, split: str) -> tuple[Raw | Source, str]:
     try:
         if text in downloads.PUBLISHED and not path.exists():
             path = downloads.fetch(text)
+        if text == "fashion-mnist-sample" and not path.exists():
+            path = Path(__file__).with_name("samples") / "fashion-mnist.npz"
         if not text or not path.exists():
             raise NetslimError(f"There is no data at {text!r}. Give {_FORMS}.")
         published = downloads.PUBLISHED.get(path.name)
