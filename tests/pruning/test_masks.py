@@ -190,7 +190,15 @@ def test_the_cubic_schedule_follows_its_formula(models):
 
 
 @pytest.mark.parametrize(
-    "options", [{"shape": "constant"}, {"scope": "global"}, {"pattern": "2:4"}, {"pattern": "channels"}]
+    "options",
+    [
+        {"shape": "constant"},
+        {"scope": "global"},
+        {"pattern": "2:4"},
+        {"pattern": "channels"},
+        {"criterion": "taylor", "shape": "constant", "scope": "global"},
+        {"criterion": "taylor", "pattern": "channels"},
+    ],
 )
 def test_schedules_end_at_their_amount_even_when_an_earlier_epoch_scored_better(models, options):
     model, x = models("mlp")
@@ -206,6 +214,21 @@ def test_schedules_end_at_their_amount_even_when_an_earlier_epoch_scored_better(
         assert zeros(model[2].weight.abs().sum(1)) == 0.5
     if options.get("pattern") == "2:4":
         assert ((model[2].weight != 0).reshape(-1, 4).sum(1) == 2).all()
+
+
+def test_a_taylor_schedule_keeps_the_weights_that_matter_and_not_the_large_ones():
+    model, x = (
+        nn.Sequential(nn.Linear(4, 1, bias=False)),
+        torch.randn(64, 4) * torch.tensor([1e-4, 1e-4, 9, 9]),
+    )
+    model[0].weight.data = torch.tensor([[5.0, 5, 1, 1]])
+    schedule = SparsitySchedule(0.5, "constant", criterion="taylor")
+    schedule.start(model)
+    with pytest.raises(NetslimError, match="before zero_grad"):
+        copy.deepcopy(schedule).after_step(model, 0.1)
+    model(x).square().mean().backward()
+    schedule.after_step(model, 0.1)
+    assert model[0].weight.tolist() == [[0, 0, 1, 1]]
 
 
 def test_penalties_have_their_textbook_values_and_shrink_weights(models):

@@ -18,6 +18,8 @@ from netslim.pruning.sparse import selected_weights
 from netslim.pruning.structured import unit_masks
 from netslim.training import Callback
 
+_MEMORY_STEPS = 100  # of the running mean of squared gradients
+
 
 class SparsitySchedule(Callback):
     """Masks the smallest weights as training goes: `train(model, data, callbacks=[SparsitySchedule(0.9)])`.
@@ -30,6 +32,8 @@ class SparsitySchedule(Callback):
             2017). "constant" removes it all at `begin`. Both are fractions of the run.
         updates: how often the masks are tightened on the way.
         pattern: "weights", a ratio such as "2:4", or "channels" and "heads", which need `example`.
+        criterion: "l1" ranks by magnitude. "taylor" ranks by the weight times its gradient's recent root
+            mean square, which compares layers of any scale, and is better where very few weights stay.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class SparsitySchedule(Callback):
         initial: float = 0.0,
         updates: int = 50,
         pattern: str = "weights",
+        criterion: str = "l1",
         scope: str = "layer",
         include: Layers = None,
         ignore: Layers = None,
@@ -50,6 +55,8 @@ class SparsitySchedule(Callback):
         end = begin if shape == "constant" else end
         if shape not in ("cubic", "constant"):
             raise NetslimError(f'shape={shape!r} is unknown. Use "cubic" or "constant".')
+        if criterion not in ("l1", "taylor"):
+            raise NetslimError(f'A schedule has no criterion={criterion!r}. Use "l1" or "taylor".')
         if not (0 <= begin <= end <= 1 and 0 <= initial < 1 and updates >= 1):
             raise NetslimError(
                 f"begin={begin}, end={end}, initial={initial} and updates={updates} make no schedule. "
@@ -62,7 +69,9 @@ class SparsitySchedule(Callback):
             )
         self.amount, self.begin, self.end, self.initial, self.updates = amount, begin, end, initial, updates
         self.scope, self.include, self.ignore, self.example = scope, include, ignore, example
+        self.criterion = criterion
         self._level = -1
+        self._squares: dict[str, Tensor] = {}
         self._groups: list[Group] = []
         self._shares: dict[str, float] = {}
 
@@ -86,12 +95,15 @@ class SparsitySchedule(Callback):
             path for group in self._groups for path in unit_masks(model, group, torch.arange(group.size))
         ]
         attach(model, dict.fromkeys(paths or self._shares, torch.ones(())))
-        self._level = -1
-        self.after_step(model, 0.0)
+        self._level, self._squares = -1, {}
+        if self.criterion == "l1":  # the other waits for the first gradients
+            self.after_step(model, 0.0)
 
     def after_step(self, model: nn.Module, fraction: float) -> None:
         if not self._shares:
             self.start(model)
+        if self.criterion == "taylor" and self._level < self.updates:
+            self._watch(model)
         level = self.updates if fraction >= self.end else int(self.updates * self._progress(fraction))
         if fraction >= self.begin and level > self._level:
             self._level = level
@@ -103,10 +115,29 @@ class SparsitySchedule(Callback):
         return fraction >= self.end
 
     def state_dict(self) -> dict[str, Any]:
-        return {"level": self._level}
+        return {"level": self._level, "squares": self._squares}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._level = state["level"]
+        self._level, self._squares = state["level"], dict(state["squares"])
+
+    def _watch(self, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if name.endswith("_orig") and parameter.grad is not None:
+                path, square = name.removesuffix("_orig"), parameter.grad.to_dense().float().square()
+                self._squares[path] = (
+                    self._squares.get(path, square).to(square).lerp(square, 1 / _MEMORY_STEPS)
+                )
+
+    def _score(self, model: nn.Module, path: str) -> Tensor:
+        magnitude = current(model, path).abs()
+        if self.criterion == "l1":
+            return magnitude
+        if path not in self._squares:
+            raise NetslimError(
+                f'criterion="taylor" found no gradient for {path}. Call after_step before zero_grad, '
+                "and ignore= the layers that do not train."
+            )
+        return magnitude * self._squares[path].sqrt()
 
     def _progress(self, fraction: float) -> float:
         return (fraction - self.begin) / max(self.end - self.begin, 1e-9)
@@ -115,11 +146,11 @@ class SparsitySchedule(Callback):
         shares = {key: share - max(share - self.initial, 0) * to_come for key, share in self._shares.items()}
         if self._groups:
             chosen = [group for group in self._groups if group.name in shares]
-            norms = {g.name: by_unit(model, g, lambda path: current(model, path).abs()) for g in chosen}
+            norms = {g.name: by_unit(model, g, lambda path: self._score(model, path)) for g in chosen}
             scores = {name: values / values.mean() for name, values in norms.items()}
         else:
             held = masks_of(model)
-            scores = {path: current(model, path).abs().masked_fill(~held[path], -1) for path in shares}
+            scores = {path: self._score(model, path).masked_fill(~held[path], -1) for path in shares}
         if self.pattern.m:  # of the weights that the pattern will take, the smallest go first
             for path, values in scores.items():
                 axis = input_axis(owner(model, path)[0])
