@@ -17,6 +17,7 @@ from netslim.files import PathLike
 from netslim.models import hub, keras
 from netslim.models.weights import load_weights
 from netslim.report import summary as summaries
+from netslim.report.page import add_report
 from netslim.search import compress as search
 from netslim.search import sweep as sweeps
 
@@ -139,13 +140,20 @@ def _taking(
     return public
 
 
-compress = _taking(_capturable, search.compress)
 evaluate = _taking(lambda model, _: _opened(model), training.evaluate)
 export = _taking(lambda model, verb: hub.with_preprocessing(_capturable(model, verb)), runtimes.export)
 simplify = _taking(_capturable, graph.simplify)
 summary = _taking(_module, summaries.summary)
 sweep = _taking(_capturable, sweeps.sweep)
 train = _taking(_trainable, training.train)
+
+
+@functools.wraps(search.compress)
+def compress(model: Any, *args: Any, **kwargs: Any) -> Any:
+    model = _capturable(model, "compress")
+    result = search.compress(model, *args, **kwargs)
+    add_report(result, pruning.Selection.of(model, ignore=kwargs.get("ignore")), kwargs.get("output"))
+    return result
 
 
 @functools.wraps(pruning.prune)

@@ -10,8 +10,8 @@ from netslim.data.events_source import unpack
 from netslim.errors import NetslimError
 from netslim.events.model import EventSSM
 from netslim.events.system import dynamics
-from netslim.files import PathLike, atomic
-from netslim.plots import figure
+from netslim.files import PathLike
+from netslim.plots import figure, saved
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,9 +31,10 @@ def plot_eigenvalues(models: Models, path: PathLike | None = None) -> "Figure":
         panel.plot(circle.real, circle.imag, color="0.5", linewidth=0.8)
         for index, values in enumerate(map(np.exp, layers)):
             panel.plot(values.real, values.imag, ".", markersize=4, label=f"layer {index}")
-        panel.set(title=title, aspect="equal")
+        panel.set_title(title, parse_math=False)
+        panel.set_aspect("equal")
     panels[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return _finish(canvas, path)
+    return saved(canvas, path)
 
 
 def plot_time_scales(models: Models, path: PathLike | None = None) -> "Figure":
@@ -45,9 +46,9 @@ def plot_time_scales(models: Models, path: PathLike | None = None) -> "Figure":
     for panel, (title, layers) in zip(panels, scales.items(), strict=True):
         panel.hist(layers, bins.tolist(), stacked=True, label=[f"layer {i}" for i in range(len(layers))])
         panel.set_xscale("log", base=2)
-        panel.set(title=title)
+        panel.set_title(title, parse_math=False)
     panels[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return _finish(canvas, path)
+    return saved(canvas, path)
 
 
 def plot_raster(data: Any, index: int = 0, path: PathLike | None = None) -> "Figure":
@@ -75,8 +76,8 @@ def plot_raster(data: Any, index: int = 0, path: PathLike | None = None) -> "Fig
     else:
         canvas, (panel,) = figure(("Time (ms)", "Channel"))
         panel.plot(shown.times / 1e3, shown.channels, ".", **dots)
-    panel.set(title=title)
-    return _finish(canvas, path)
+    panel.set_title(title, parse_math=False)
+    return saved(canvas, path)
 
 
 def _rates(models: Models) -> dict[str, list[np.ndarray]]:
@@ -88,10 +89,3 @@ def _rates(models: Models) -> dict[str, list[np.ndarray]]:
         ]
         for title, model in named.items()
     }
-
-
-def _finish(canvas: "Figure", path: PathLike | None) -> "Figure":
-    if path is not None:
-        with atomic(path) as draft:
-            canvas.savefig(draft)
-    return canvas

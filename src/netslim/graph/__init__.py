@@ -3,7 +3,7 @@
 from netslim.graph.archive import load, save
 from netslim.graph.capture import capture
 from netslim.graph.copying import copy_of
-from netslim.graph.groups import Group, groups
+from netslim.graph.groups import Group, fixed_widths, groups
 from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
 from netslim.graph.nodes import named_arguments
@@ -18,6 +18,7 @@ __all__ = [
     "capture",
     "copy_of",
     "explain",
+    "fixed_widths",
     "fold_batch_norms",
     "groups",
     "is_tensor",

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from netslim.graph.network import Network
 from netslim.graph.plan import Analysis
+from netslim.graph.rules import Rule
 from netslim.graph.sizes import is_tensor, shape
 
 Role = Literal["writers", "readers", "norms"]
@@ -33,12 +34,23 @@ class Group:
 
 def groups(network: Network) -> list[Group]:
     """The network's prunable groups, in the order of their first writers."""
+    return _coupled(network).groups()
+
+
+def fixed_widths(network: Network) -> dict[str, str]:
+    """For each layer that can lose no output channel, the reason of the operator that holds them."""
+    return _coupled(network, blaming=True).fixed
+
+
+def _coupled(network: Network, blaming: bool = False) -> "Coupling":
     analysis = Analysis(network)
     coupling = Coupling(analysis)
     for node, rule in analysis.rules.items():
         if not analysis.is_static(node) and (labels := rule.couple(coupling)) is not None:
             coupling.by_node[node] = labels
-    return coupling.groups()
+        if blaming:
+            coupling.blame(rule)
+    return coupling
 
 
 class Coupling:
@@ -48,6 +60,7 @@ class Coupling:
         self.analysis = analysis
         self.by_node: dict[fx.Node, Tensor] = {}
         self.heads: list[Tensor | None] = []
+        self.fixed: dict[str, str] = {}
         self._sets = _Sets()
         self._count = 1
         self._roles: dict[Role, dict[str, Tensor]] = {"writers": {}, "readers": {}, "norms": {}}
@@ -92,6 +105,12 @@ class Coupling:
     def pin(self, labels: Tensor) -> None:
         for number in labels[labels != _NONE].unique().tolist():
             self._sets.unite(_PINNED, number)
+
+    def blame(self, rule: Rule) -> None:
+        """Note the layers whose last free channel `rule` has just pinned."""
+        for name, numbers in self._roles["writers"].items():
+            if name not in self.fixed and all(self._sets.find(n) == _PINNED for n in numbers.numpy()):
+                self.fixed[name] = rule.reason
 
     def groups(self) -> list[Group]:
         # Index -1 lands on the extra last entry.

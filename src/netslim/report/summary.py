@@ -90,6 +90,11 @@ def summary(model: nn.Module, example: Inputs) -> Summary:
 
     Masks count as if they were permanent. Where dead channels cannot be removed, it says why.
     """
+    return summarise(model, example, with_reasons=True)
+
+
+def summarise(model: nn.Module, example: Inputs, with_reasons: bool) -> Summary:
+    """Finding the reasons needs a capture, which takes seconds for a large model."""
     if isinstance(model, EventSSM):
         return _totals([LayerSummary(*row) for row in event_rows(model, example)], model, {})
     with seeded(), torch.no_grad():
@@ -116,7 +121,9 @@ def summary(model: nn.Module, example: Inputs) -> Summary:
         dead |= any(
             not p.all() for name, p in plain.named_parameters() if p.dim() == 1 and name.endswith("weight")
         )
-        return _totals(list(layers.values()), plain, _reasons(plain, example) if dead else {})
+        return _totals(
+            list(layers.values()), plain, _reasons(plain, example) if dead and with_reasons else {}
+        )
 
 
 def _totals(layers: list[LayerSummary], model: nn.Module, reasons: dict[str, str]) -> Summary:

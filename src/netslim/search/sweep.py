@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from netslim.calls import Output
 from netslim.data import Source, as_source, check
 from netslim.display import Record, Rows
 from netslim.errors import NetslimError
-from netslim.files import PathLike, atomic
+from netslim.files import PathLike
 from netslim.graph.cost import count_macs, count_parameters
 from netslim.pruning import SIZE_NOT_TIME, Pruner, masks_of
 from netslim.pruning.request import Pattern
@@ -64,19 +65,22 @@ class Sweep(Record):
         """The change in score against the amount, a colour for each pattern. Saved if there is a `path`."""
         canvas, (panel,) = plots.figure(("Removed (%)", f"Change in {self.measure.replace('%', '(points)')}"))
         panel.axhline(0, color="0.5", linewidth=1)
-        for index, pattern in enumerate(dict.fromkeys(point.pattern for point in self.points)):
+        for pattern, colour in zip(dict.fromkeys(p.pattern for p in self.points), cycle(plots.COLOURS)):
             points = sorted((p for p in self.points if p.pattern == pattern), key=lambda p: p.amount)
-            colour, amounts = plots.COLOURS[index % len(plots.COLOURS)], [100 * p.amount for p in points]
-            panel.plot(
-                amounts, [p.score - self.dense.score for p in points], ".-", color=colour, label=pattern
-            )
-            if tuned := [p.tuned - self.dense.score for p in points if p.tuned is not None]:
-                panel.plot(amounts, tuned, "x--", color=colour, label=f"{pattern}, fine-tuned")
-        panel.legend(frameon=False)
-        if path is not None:
-            with atomic(path) as draft:
-                canvas.savefig(draft)
-        return canvas
+            amounts, changes = [100 * p.amount for p in points], [p.score - self.dense.score for p in points]
+            tuned = [p.tuned - self.dense.score for p in points if p.tuned is not None]
+            panel.plot(amounts, changes, "x--" if tuned else ".-", color=colour, label=pattern)
+            if tuned:
+                panel.plot(amounts, tuned, ".-", color=colour, label=f"{pattern}, fine-tuned")
+        if "%" in self.measure and min(p.score for p in self.points) < self.dense.score - 5:
+            # A collapse would otherwise flatten the tenths of a point that decide the amount.
+            panel.set_yscale("symlog", linthresh=1, linscale=1.5)
+            ticks = [-100, -30, -10, -3, -1, -0.5, 0, 0.5, 1, 3, 10]
+            low, high = panel.get_ylim()
+            panel.set_yticks(ticks, labels=[f"{tick:g}" for tick in ticks])
+            panel.set_ylim(max(low, -100), max(high, 0.2))
+        panel.legend(frameon=False, fontsize="small")
+        return plots.saved(canvas, path)
 
 
 def sweep(
@@ -97,10 +101,10 @@ def sweep(
 ) -> Sweep:
     """Prune by each amount with each pattern, and score the results. A pattern calibrates only once.
 
-    With `epochs`, each result is also scored after fine-tuning on `data`. Scores come from `validation`,
-    which is data or a share of `data` to hold out, by default a fifth. Without labels they are the
-    agreement with `model`. `options` go to `prune` (criterion, scope, multiple, include, ignore, samples)
-    or to `train`.
+    With `epochs` or `seconds=`, each result is also scored after that much fine-tuning on `data`. Scores
+    come from `validation`, which is data or a share of `data` to hold out, by default a fifth. Without
+    labels they are the agreement with `model`. `options` go to `prune` (criterion, scope, multiple,
+    include, ignore, samples) or to `train`.
     """
     pruning = {key: options.pop(key) for key in _PRUNE_OPTIONS if key in options}
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
@@ -108,8 +112,11 @@ def sweep(
         raise NetslimError(
             "There is nothing to sweep. Give lists, such as amounts=[0.5, 0.9], patterns=['weights']."
         )
-    if options and not epochs:
-        raise NetslimError(f"sweep has no use for {', '.join(options)}. Training options need epochs=.")
+    tunes = bool(epochs or options.get("seconds"))
+    if options and not tunes:
+        raise NetslimError(
+            f"sweep has no use for {', '.join(options)}. Training options need epochs= or seconds=."
+        )
     source = as_source(data, transform=transform, model=model)
     if validation is None or isinstance(validation, float):
         source, held = source.split(validation or _HELD_OUT, seed)
@@ -139,9 +146,9 @@ def sweep(
         if tune:
             recipe = {"output": output, "seed": seed, "progress": False, "on_interrupt": "raise", **options}
             if source.labelled:
-                train(result, source, epochs, loss=loss, **recipe)
+                train(result, source, epochs or None, loss=loss, **recipe)
             else:
-                distill(result, model, source, epochs, **recipe)
+                distill(result, model, source, epochs or None, **recipe)
         return Point(pattern, amount, before, score(result) if tune else None, *size)
 
     found = Sweep(measure, point("dense", 0.0, model, False), [], scored_on)
@@ -149,7 +156,7 @@ def sweep(
         while runs:
             pattern, pruner, amount = runs.pop(0)
             update(len(found.points), f"{pattern} {amount:g}")
-            found.points.append(point(pattern, amount, pruner(amount), epochs > 0))
+            found.points.append(point(pattern, amount, pruner(amount), tunes))
     return found
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from netslim import plots
 from netslim.display import Record, Rows
-from netslim.files import PathLike, atomic
+from netslim.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,7 +85,8 @@ class History(Record):
         }
         scores = [*parts["training"], *parts["validation"]]
         names = [name for name in _TITLES if any(getattr(s, name) is not None for s in scores)] or ["loss"]
-        canvas, panels = plots.figure(*(("epoch", _TITLES[name].replace("%", "(%)")) for name in names))
+        labels = [_TITLES[name].replace("%", "(%)").capitalize() for name in names]
+        canvas, panels = plots.figure(*(("Epoch", label) for label in labels))
         for name, panel in zip(names, panels, strict=True):
             for (label, part), colour in zip(parts.items(), plots.COLOURS, strict=False):
                 if part and getattr(part[0], name) is not None:
@@ -96,7 +97,4 @@ class History(Record):
             panel.locator_params(axis="x", integer=True)
         if self.epochs:
             panels[0].legend(frameon=False)
-        if path is not None:
-            with atomic(path) as draft:
-                canvas.savefig(draft)
-        return canvas
+        return plots.saved(canvas, path)
