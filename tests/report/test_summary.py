@@ -1,6 +1,7 @@
 import io
 import json
 import zipfile
+import zlib
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from netslim import NetslimError
-from netslim.report.summary import summary
+from netslim.report.summary import summarise, summary
 
 
 def test_zeros_are_counted_through_masks_and_shrink_the_zipped_size():
@@ -43,3 +44,13 @@ def test_it_needs_no_capture():
     assert summary(model, torch.ones(2, 4)).macs == 24
     with pytest.raises(NetslimError, match="fails on the example"):
         summary(model, torch.ones(2, 5))
+
+
+@pytest.mark.parametrize("method", ["rows", "weights"])
+def test_a_large_models_zipped_size_is_close_to_the_exact_one(method):
+    model = nn.Linear(1500, 2000, bias=False).requires_grad_(False)
+    model.weight *= torch.rand(2000, 1 if method == "rows" else 1500) < 0.3
+    exact = len(zlib.compress(model.weight.numpy().tobytes()))
+    assert summarise(model, torch.ones(1, 1500), with_reasons=False).zipped_bytes == pytest.approx(
+        exact, rel=0.05
+    )

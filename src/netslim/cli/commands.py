@@ -17,6 +17,7 @@ from netslim.display import Record
 from netslim.events import EventSSM, store
 from netslim.events.model import NAME
 from netslim.graph.cost import count_parameters
+from netslim.report.summary import summarise
 from netslim.runtimes.targets import record_path
 from netslim.training import is_writer
 
@@ -55,6 +56,10 @@ def _destination(model: Any, out: str | None, stem: str) -> Path:
     return models.destination(out, f"{stem}.pt2")
 
 
+def _save(model: Any, example: Any, path: Path) -> Path:
+    return model.save(path) if isinstance(model, EventSSM) else models.save(model, example, path)
+
+
 def _model(options: Options) -> Any:
     return _loader(options)(options.pop("model"))
 
@@ -73,12 +78,7 @@ def _trained(verb: Callable[..., Any], model: Any, options: Options, *others: An
     history = verb(model, *others, **options)
     if not is_writer():
         return None
-    if isinstance(model, EventSSM):
-        model.save(path)
-    else:
-        models.save(
-            model, models.example_for(model, options["data"], transform=options.get("transform")), path
-        )
+    _save(model, models.example_for(model, options["data"], transform=options.get("transform")), path)
     if plot:
         history.plot(plot)
     return Written(history, path)
@@ -96,11 +96,8 @@ def _distill(options: Options) -> Record | None:
 
 
 def _reshaped(model: Any, small: Any, example: Any, path: Path) -> Record:
-    if isinstance(small, EventSSM):
-        small.save(path)
-    else:
-        models.save(small, example, path)
-    return Written(Change(api.summary(model, example), api.summary(small, example)), path)
+    _save(small, example, path)
+    return Written(Change(summarise(model, example, with_reasons=False), api.summary(small, example)), path)
 
 
 def _prune(options: Options) -> Record:
@@ -166,9 +163,8 @@ def _load(options: Options) -> Record:
     path = _destination(model, options["out"], "model")
     if isinstance(model, EventSSM):
         return Written(record, model.save(path))
-    return Written(
-        record, api.export(model, models.example_for(model, options.get("example")), path, progress=False)
-    )
+    example = models.example_for(model, options.get("example"))
+    return Written(record, api.export(model, example, path, progress=False))
 
 
 _COMMANDS: dict[str, Callable[[Options], Record | None]] = {

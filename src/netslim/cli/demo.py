@@ -1,7 +1,5 @@
 """`netslim demo`: the whole job on a bundled sample of Fashion-MNIST, written as a user would write it."""
 
-from importlib import resources
-
 import netslim
 from netslim.display import Record, say
 from netslim.files import PathLike
@@ -9,7 +7,7 @@ from netslim.files import PathLike
 
 def demo(out: PathLike = "netslim-demo", seconds: float = 70) -> Record:
     """Both steps follow the clock, so a slower machine gets a worse result and not a longer wait."""
-    data = str(resources.files("netslim.data") / "samples" / "fashion-mnist.npz")
+    data = "fashion-mnist-sample"
     say("Training a LeNet on 7,000 images of Fashion-MNIST (Zalando, MIT licence)")
     model = netslim.load("lenet5-caffe")
     netslim.train(model, data, seconds=seconds / 5, device="cpu")

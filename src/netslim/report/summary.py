@@ -1,6 +1,7 @@
 """`summary`: a model layer by layer, with its costs and its zeros."""
 
 import dataclasses
+import random
 import zlib
 
 import torch
@@ -16,6 +17,8 @@ from netslim.graph.cost import layer_costs
 from netslim.pruning import SIZE_NOT_TIME
 from netslim.pruning.criteria import by_channel, prunable_weights
 from netslim.pruning.masks import current
+
+_PAGE, _MOST_PAGES = 2**12, 2**11  # 8 MiB
 
 
 @dataclasses.dataclass
@@ -134,12 +137,17 @@ def _totals(layers: list[LayerSummary], model: nn.Module, reasons: dict[str, str
 
 
 def _sizes(model: nn.Module) -> tuple[int, int]:
-    """The bytes of the model's state, plain and deflated as in a zip file."""
-    deflate, size, zipped = zlib.compressobj(), 0, 0
+    """The bytes of the model's state, plain and deflated as in a zip file.
+
+    Deflating floats takes 4 s for 100 MB, so a large state is judged by a sample of its pages.
+    """
+    pages = []
     for tensor in dict.fromkeys(tensors(model.state_dict(keep_vars=True))):  # tied ones once
-        size += tensor.nbytes
-        zipped += len(deflate.compress(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data))
-    return size, zipped + len(deflate.flush())
+        data = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+        pages += [data[start : start + _PAGE] for start in range(0, len(data), _PAGE)]
+    chosen = sorted(random.Random(0).sample(range(len(pages)), min(len(pages), _MOST_PAGES)))
+    size, sample = sum(map(len, pages)), b"".join(pages[place] for place in chosen)
+    return size, round(len(zlib.compress(sample)) * size / max(len(sample), 1))
 
 
 def _reasons(model: nn.Module, example: Inputs) -> dict[str, str]:
