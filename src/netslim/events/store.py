@@ -52,7 +52,7 @@ def read(path: PathLike) -> tuple[dict[str, Tensor], Preset, dict[str, Any]]:
                 f"{path} has format version {record['version']}, and this netslim reads up to {VERSION}. "
                 "Upgrade netslim."
             )
-        weights, preset = file.get_tensors(), Preset().replace(**record["preset"])
+        weights, preset = safetensors.torch.load_file(path), Preset().replace(**record["preset"])
         # Sizes are checked before a model is built from them, so a damaged header cannot exhaust memory.
         last = preset.stages * preset.layers - 1
         found = *weights["embedding"].shape, len(weights["head.bias"]), len(weights[f"layers.{last}.C"])
