@@ -21,20 +21,6 @@ from netslim.report.page import add_report
 from netslim.search import compress as search
 from netslim.search import sweep as sweeps
 
-__all__ = [
-    "benchmark",
-    "compress",
-    "distill",
-    "evaluate",
-    "export",
-    "load",
-    "prune",
-    "simplify",
-    "summary",
-    "sweep",
-    "train",
-]
-
 Options = ParamSpec("Options")
 Result = TypeVar("Result")
 

@@ -72,13 +72,23 @@ def pick(outputs: Any, output: Output = None) -> Tensor:
         ) from error
 
 
-def move_to(model: object, tree: Any) -> Any:
-    """Put inputs on the model's device, and their floats in its precision."""
+def floats_of(model: object) -> Iterator[Tensor]:
+    """A module's float parameters and buffers. The first has the device and precision of its inputs."""
     held = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    like = next((tensor for tensor in held if tensor.is_floating_point()), None)
-    if like is None:
-        return tree
-    return map_tensors(lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None), tree)
+    return filter(torch.is_floating_point, held)
+
+
+def send(tree: Any, like: Tensor) -> Any:
+    """Put tensors on the device of `like`, and their floats in its precision."""
+    if isinstance(tree, Tensor):
+        return tree.to(like.device, like.dtype if tree.is_floating_point() else None)
+    return None if tree is None else map_tensors(lambda tensor: send(tensor, like), tree)
+
+
+def move_to(model: object, tree: Any) -> Any:
+    """`send` to a model. It searches the model, so a loop calls `send` itself."""
+    like = next(floats_of(model), None)
+    return tree if like is None else send(tree, like)
 
 
 @contextlib.contextmanager

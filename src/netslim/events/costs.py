@@ -1,5 +1,7 @@
 """What each layer of an Event-SSM computes, for `summary` and for pruning to a share of the MACs."""
 
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +16,9 @@ from netslim.events.packing import sequences
 
 def positions(model: EventSSM) -> list[float]:
     """How many positions each layer writes for one event."""
-    shares = [1.0]
-    for layer in model.layers:
-        shares.append(shares[-1] / layer.stride)
-    return shares[1:]
+    return [
+        1 / events for events in itertools.accumulate((each.stride for each in model.layers), operator.mul)
+    ]
 
 
 def macs(model: EventSSM) -> list[tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping
 
 import torch
@@ -87,15 +88,11 @@ class StructuredPruner:
 
     def _by_criterion(self, criterion: object) -> Survey:
         network, request = self.network, self.request
+        weighted = {name for name, layer in network.named_modules() if isinstance(layer, WEIGHTED)}
         closing = {
-            block.name: [name for name in block.layers if isinstance(network.get_submodule(name), WEIGHTED)][
-                -1:
-            ]
-            for block in self.blocks
+            block.name: [name for name in block.layers if name in weighted][-1:] for block in self.blocks
         }
-        names = [name for group in self.groups for name in group.writers] + [
-            n for ns in closing.values() for n in ns
-        ]
+        names = itertools.chain(*(group.writers for group in self.groups), *closing.values())
         paths = list(dict.fromkeys(map(weight_path, names)))
         scores = weight_scores(network, paths, criterion, self.source, request.output, request.samples)
         units = {

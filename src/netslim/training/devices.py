@@ -1,16 +1,14 @@
 """Where a model runs and in what precision. Both follow rules, never timings, so that runs repeat."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from netslim.calls import map_tensors
+from netslim.calls import floats_of
 from netslim.errors import NetslimError, brief
 
 Device = str | torch.device | None
@@ -37,15 +35,7 @@ def pick_device(device: Device = None) -> torch.device:
 
 def first_float(model: object) -> Tensor:
     """A tensor with the device and precision of the model's inputs."""
-    held = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    return next((tensor for tensor in held if tensor.is_floating_point()), torch.empty(0))
-
-
-def send(tree: Any, like: Tensor) -> Any:
-    """`calls.move_to` without its search through the model, which is too slow for each step."""
-    if isinstance(tree, Tensor):
-        return tree.to(like.device, like.dtype if tree.is_floating_point() else None)
-    return None if tree is None else map_tensors(lambda tensor: send(tensor, like), tree)
+    return next(floats_of(model), torch.empty(0))
 
 
 def pick_precision(model: nn.Module, classifies: bool) -> str:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from netslim.calls import Inputs, call, evaluating, map_tensors
+from netslim.calls import Inputs, call, evaluating, map_tensors, send
 from netslim.data import Source, record_of, remember
 from netslim.errors import NetslimError
 from netslim.training.checkpoint import digest
 from netslim.training.clock import Clock
-from netslim.training.devices import send
 from netslim.training.features import LAST, Match, tapped
 from netslim.training.fitting import fit
 from netslim.training.history import History

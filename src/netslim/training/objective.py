@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from netslim.calls import Inputs, call, evaluating, pick
+from netslim.calls import Inputs, call, evaluating, pick, send
 from netslim.data import Source
 from netslim.errors import NetslimError
 from netslim.training.augment import Augment
-from netslim.training.devices import first_float, send
+from netslim.training.devices import first_float
 from netslim.training.losses import Task
 from netslim.training.ranks import Ranks
 from netslim.training.recipe import Recipe

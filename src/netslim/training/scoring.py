@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from netslim import display
-from netslim.calls import Inputs, Output, call, evaluating, map_tensors, pick
+from netslim.calls import Inputs, Output, call, evaluating, map_tensors, pick, send
 from netslim.data import Source, as_source, check
 from netslim.data.probe import private_random
 from netslim.errors import NetslimError, brief
 from netslim.training import heap
-from netslim.training.devices import Device, first_float, pick_device, placed, send
+from netslim.training.devices import Device, first_float, pick_device, placed
 from netslim.training.history import Score
 from netslim.training.layout import channels_last
 from netslim.training.losses import Task
