@@ -40,11 +40,12 @@ __all__ = [
     "sweep",
     "train",
 ]
+_MODULES = ("events", "pruning", "report", "runtimes", "training")
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, so the verbs load on first use and `netslim --help` never pays.
-    if name in ("events", "pruning"):
+    if name in _MODULES:
         return importlib.import_module(f"netslim.{name}")
     if name in __all__:
         return getattr(importlib.import_module("netslim.api"), name)
@@ -52,4 +53,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "events", "pruning"]
+    return [*__all__, *_MODULES]

@@ -15,7 +15,7 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise NetslimError(
             f"This needs {module}, which cannot be imported ({error}). "
-            f'Install it from the netslim folder with: pip install ".[{extra}]"'
+            f'Install it with: pip install "netslim[{extra}]"'
         ) from error
 
 
