@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from netslim import NetslimError
-from netslim.data import as_source, binary, downloads
+from netslim import NetslimError, stored
+from netslim.data import as_source, downloads
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 9), dtype=np.uint8)
 LABELS = np.array([0, 1, 2, 0, 1, 2], dtype=np.uint8)
@@ -116,7 +116,7 @@ def test_claimed_sizes_are_limited(tmp_path, monkeypatch):
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(NetslimError, match="Cannot read"):
         as_source(tmp_path / "a.npz")
-    monkeypatch.setattr(binary, "MAX_BYTES", 50)
+    monkeypatch.setattr(stored, "MAX_BYTES", 50)
     with pytest.raises(NetslimError, match="over the limit"):
         as_source(tmp_path / "a.npz")
 

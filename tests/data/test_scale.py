@@ -58,3 +58,35 @@ def test_untrained_models_raise_no_alarm(seed):
     labels = (torch.rand(600) < seed / 8).long()
     assert as_source((PIXELS, labels), model=model).preprocessing["divisor"] == 255
     assert torch.equal(as_source((PIXELS.float(), labels), model=model).example(2), SCALES["bytes"][:2])
+
+
+def trained(inputs, activation):
+    layers = nn.Conv2d(1, 8, 4, 4), activation(), nn.Flatten(), nn.Linear(392, 10)
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for batch in torch.randint(600, (120, 32)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs[batch]), LABELS[batch]).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_raw_pixels_stop_without_labels_and_far_above_chance(activation):
+    normalised, plain = trained(SCALES["signed"], activation), trained(SCALES["unit"], activation)
+    assert (normalised(SCALES["unit"]).argmax(1) == LABELS).float().mean() > 0.25
+    resampled = SCALES["bytes"] * 0.99
+    for data in (PIXELS, (PIXELS, LABELS), SCALES["bytes"], resampled, {"input": resampled}):
+        with pytest.raises(NetslimError, match="raw pixels"):
+            as_source(data, model=normalised)
+    with pytest.raises(NetslimError, match="raw pixels"):
+        as_source(PIXELS, model=normalised, transform=lambda image: image.float())
+    for data in (PIXELS, (PIXELS, LABELS)):
+        assert as_source(data, model=nn.Sequential(plain, nn.Softmax(1))).preprocessing["divisor"] == 255
+
+
+def test_raw_floats_stop_a_model_that_does_not_classify():
+    segmenter = nn.Conv2d(1, 4, 3)
+    nn.init.normal_(segmenter.weight)
+    with pytest.raises(NetslimError, match=r"raw pixels.*--divisor 255"):
+        as_source(SCALES["bytes"], model=segmenter)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from netslim import NetslimError
 from netslim.data import as_source
+from netslim.data.labels import vocabulary
 from netslim.data.tables import read_table
 
 TEXTS = ["good, very good", 'a "crème" of a film', "dull; too long"]
@@ -98,3 +99,33 @@ def test_tables_of_files_in_a_folder_with_splits(tmp_path):
     assert as_source(tmp_path).labels.tolist() == [0, 1]
     inputs, labels = as_source(tmp_path, split="test").head(1)
     assert inputs.mean() == pytest.approx(1) and labels.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b,label\n1.125,1200,0\n-0.5,7,1\n",
+        "id;a;b;Label;Remarks\n1;1,125;1 200;0;fine\n2;−0,5;7;1;\n",
+        "label\ta\tb\n0\t1.125\t1.2E3\n1\t-.5\t7\n",
+    ],
+)
+def test_tables_of_numbers(tmp_path, text):
+    inputs, labels, _ = read(tmp_path, text)
+    assert (inputs.tolist(), labels) == ([[1.125, 1200], [-0.5, 7]], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('a,b,label\n0.5,"1,200",0\n1,2,1\n', "line 2: the value '1,200'"),
+        ("a;b;label\n0,5;1.200;0\n1;2;1\n", "line 2: the value '1.200'"),
+        ("a,b,c\n1,2,3\n", "whether 'a', 'c' or no column"),
+    ],
+)
+def test_unclear_numbers_are_not_guessed(tmp_path, text, message):
+    with pytest.raises(NetslimError, match=message):
+        read(tmp_path, text)
+
+
+def test_the_form_of_an_accent_does_not_reorder_classes():
+    assert vocabulary(["Zèbre", "Ze\u0300bre ", "ant"]) == ["Zèbre", "ant"]

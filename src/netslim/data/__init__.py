@@ -1,7 +1,7 @@
 """Readers, and the one batch source that they all become."""
 
 from netslim.data.collate import tokenizer
-from netslim.data.intake import as_source
+from netslim.data.intake import as_source, own_validation
 from netslim.data.probe import record_of, remember
 from netslim.data.source import Batch, Indices, Preprocessing, Source
 from netslim.data.validate import check
@@ -13,6 +13,7 @@ __all__ = [
     "Source",
     "as_source",
     "check",
+    "own_validation",
     "record_of",
     "remember",
     "tokenizer",

@@ -50,6 +50,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
         return values.detach().cpu()
     try:
         array = np.asarray(values)
+        if array.dtype == object:  # as pandas gives for mixed columns
+            array = np.array(array.tolist())
         if array.dtype.kind == "u" and array.itemsize > 1:  # torch has few operators for these
             array = array.astype(np.int64 if array.itemsize > 2 else np.int32)
         if not array.dtype.isnative or min(array.strides, default=0) < 0:

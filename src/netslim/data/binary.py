@@ -11,63 +11,30 @@ from pathlib import Path
 import numpy as np
 
 from netslim.data import splits
-from netslim.data.collate import LABEL_KEYS
+from netslim.data.keys import from_keys
 from netslim.data.source import Raw
 from netslim.errors import NetslimError
+from netslim.stored import limit, limit_archive
 
-MAX_BYTES = 32 * 2**30
-"""The most that one file may unpack to."""
-MAX_RATIO = 200
-"""The most that a file may expand by, once it unpacks to over 1 GiB. Real images expand 2 to 10 times."""
 CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
-_INPUT_KEYS = ("x", "images", "image", "inputs", "input", "data", "features", "imgs", "img", "arr_0")
-_CLASS_KEYS = ("classes", "class_names", "label_names", "target_names")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
-def limit(size: int, path: Path) -> None:
-    if size > MAX_BYTES or size > max(2**30, MAX_RATIO * path.stat().st_size):
-        raise NetslimError(
-            f"{path} claims to hold {size / 2**30:,.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB or "
-            f"{MAX_RATIO} times its own size. If it is not damaged, read it in a Dataset of your own."
-        )
+def map_array(path: Path) -> np.ndarray:
+    return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
 def read_npy(path: Path, split: str) -> Raw:
-    return Raw(np.load(path, mmap_mode="r", allow_pickle=False))
+    return Raw(map_array(path))
 
 
 def read_npz(path: Path, split: str) -> Raw:
     with zipfile.ZipFile(path) as archive:
-        limit(sum(member.file_size for member in archive.infolist()), path)
+        limit_archive(archive, path)
     with np.load(path, allow_pickle=False) as arrays:
-        parts: dict[str, dict[str, str]] = {}
-        for key in arrays.files:
-            part, role = splits.within(key)
-            parts.setdefault(part, {})[role] = key
-        shared = parts.pop("", {})
-        keys = splits.choose(parts, split, str(path))[1] if parts else dict(shared)
-
-        def pop(found: dict[str, str], roles: tuple[str, ...]) -> np.ndarray | None:
-            return next((arrays[found.pop(role)] for role in roles if role in found), None)
-
-        label_roles = (*LABEL_KEYS, "arr_1")
-        labels, names = pop(keys, label_roles), pop(shared if parts else keys, _CLASS_KEYS)
-        if labels is not None and labels.dtype.kind in "US" and parts and names is None:
-            others = [pop(part, label_roles) for part in parts.values()]
-            names = np.concatenate([labels.ravel(), *(each.ravel() for each in others if each is not None)])
-        classes = None if names is None else names.astype(str).tolist()
-        inputs = pop(keys, _INPUT_KEYS)
-        if inputs is not None and labels is None and keys:
-            raise NetslimError(
-                f"{path} has no array of labels under a usual name, but has {', '.join(keys.values())}. "
-                "Name the labels y, or save the inputs alone."
-            )
-        if inputs is None and len(keys) == 1:
-            inputs = pop(keys, tuple(keys))
-        return Raw({key: arrays[key] for key in keys.values()} if inputs is None else inputs, labels, classes)
+        return from_keys(arrays, split, str(path))
 
 
 def is_idx(name: str) -> bool:
@@ -124,8 +91,8 @@ def read_cifar(path: Path, split: str) -> Raw:
                     contents[member.name] = archive.extractfile(member).read()  # type: ignore[union-attr]
     if not contents:
         raise NetslimError(
-            f"{path} has no {wanted} batches of CIFAR-10's binary version. Its Python version is a pickle, "
-            "which could run code: download the binary one, or use the name cifar10."
+            f"{path} has no {wanted} batches of CIFAR-10's binary version. If it holds images, unpack it. "
+            "CIFAR's Python version is a pickle, which could run code: use the name cifar10."
         )
     for name, content in contents.items():
         if len(content) % _CIFAR_RECORD:

@@ -16,11 +16,11 @@ from netslim.calls import map_tensors
 from netslim.data import images
 from netslim.data.arrays import as_tensor, as_tensors
 from netslim.data.images import ImageFile
+from netslim.data.keys import LABEL_KEYS
 from netslim.data.labels import encode, fold
 from netslim.data.source import Batch, Preprocessing
 from netslim.errors import NetslimError, brief, require
 
-LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 TEXT_KEYS = ("sentence", "text", "review", "tweet", "comment", "message", "utterance", "content", "phrase")
 PAIR_KEYS = (
     ("sentence1", "sentence2"),
@@ -70,9 +70,7 @@ class Collate:
     def separate(self, item: Any) -> tuple[Any, Any]:
         """A sample or a batch as `(inputs, labels or None)`."""
         if isinstance(item, Mapping):
-            key = next(
-                (k for k in LABEL_KEYS if k in item and (k == "labels" or k not in self.arguments)), None
-            )
+            key = _label_key(tuple(item), tuple(self.arguments))
             return {k: value for k, value in item.items() if k != key}, item.get(key)
         if not isinstance(item, tuple | list) or (isinstance(item, list) and np.isscalar(item[0])):
             return item, None
@@ -122,6 +120,9 @@ class Collate:
         if "input_ids" not in item and "pixel_values" not in item:
             if pictures := [value for value in item.values() if isinstance(value, Image.Image)]:
                 return pictures[0]
+            files = [item[key] for key in texts if images.is_image(item[key])]
+            if files and len(texts) == len(item) and "tokenizer" not in self.record:
+                return ImageFile(files[0])
             if texts and ("tokenizer" in self.record or self.transform or len(texts) == len(item)):
                 keys = text_columns(texts) or texts
                 if len(keys) > 1 and not text_columns(texts):
@@ -185,6 +186,17 @@ class Collate:
         known = key == "input_ids" and "tokenizer" in self.record
         value = tokenizer(self.record["tokenizer"]).pad_token_id if known else 0
         return pad_sequence(rows, batch_first=True, padding_value=value or 0)
+
+
+@functools.lru_cache
+def _label_key(keys: tuple[Any, ...], arguments: tuple[str, ...]) -> Any:
+    """Which of a dict's keys holds the labels. One that the model takes is an input, but for `labels`."""
+    spare = {str(key).lower(): key for key in keys if key == "labels" or key not in arguments}
+    usual = [spare[name] for name in (*LABEL_KEYS, "class") if name in spare]
+    kinds = [key for name, key in spare.items() if name.endswith(("_label", "_labels"))]
+    if not usual and len(kinds) > 1:
+        raise NetslimError(f"Any of {kinds} in the data could hold the labels. Rename that one 'label'.")
+    return next(iter(usual or kinds), None)
 
 
 def _is_text(item: Any) -> bool:

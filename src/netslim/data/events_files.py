@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from netslim.data import binary, splits
+from netslim.data import splits
 from netslim.data.events_source import EventSource, Layout
 from netslim.data.images import visible
 from netslim.errors import NetslimError, require
+from netslim.stored import limit
 
 NMNIST_SUFFIXES = (".bin", ".bs2")
 _NMNIST, _GESTURE = Layout(sensor=(34, 34)), Layout(sensor=(128, 128), time_unit="ms")
@@ -30,7 +31,7 @@ def read_h5(path: Path, split: str) -> EventSource:
         )
     labels = classes = None
     if "labels" in file:
-        binary.limit(8 * file["labels"].size, path)
+        limit(8 * file["labels"].size, path)
         labels = torch.from_numpy(file["labels"][:].astype(np.int64).ravel())
     if "extra/keys" in file:
         classes = file["extra/keys"].asstr(errors="replace")[: 2**20].tolist()
@@ -46,7 +47,7 @@ def _unzipped(path: Path) -> Any:
     with gzip.open(path) as stream:
         while block := stream.read(2**22):
             copy.write(block)
-            binary.limit(copy.tell(), path)
+            limit(copy.tell(), path)
     return copy
 
 

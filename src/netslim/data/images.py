@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from netslim.data.pixels import resized_shape
 from netslim.data.source import Preprocessing, Raw
+from netslim.display import say
 from netslim.errors import NetslimError, brief
 
 SUFFIXES = (
@@ -53,7 +54,8 @@ def visible(folder: Path | str) -> list[os.DirEntry[str]]:
 def _images_under(folder: Path | str) -> Iterator[ImageFile]:
     for entry in visible(folder):
         if entry.is_dir():
-            yield from _images_under(entry.path)
+            if not (entry.is_symlink() and Path(folder).resolve().is_relative_to(Path(entry).resolve())):
+                yield from _images_under(entry.path)
         elif is_image(entry.name):
             yield ImageFile(entry.path)
 
@@ -70,6 +72,8 @@ def read_folder(folder: Path) -> Raw | None:
         files += _images_under(member)
         names += [member.name] * (len(files) - len(names))
     files = files or list(_images_under(folder))
+    if unread := list(folder.glob("*/[!.]*.[hH][eE][iI][cCfF]")):  # as iPhones save them
+        say(f"Skipping {len(unread)} HEIC images, such as {unread[0]}. Convert them to JPEG to use them.")
     return Raw(files, names or None) if files else None
 
 
@@ -81,8 +85,8 @@ def open_image(image: ImageFile | Image.Image, channels: int | None) -> Image.Im
                 upright = ImageOps.exif_transpose(file)
         else:
             upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):  # `convert` would clip these
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        if upright.mode.startswith(("I", "F")):  # `convert` would clip these
+            upright = Image.fromarray(_to_bytes(np.asarray(upright)))
         if upright.mode == "P":
             upright = upright.convert("RGBA")
         mode = _MODES[channels or (1 if Image.getmodebase(upright.mode) == "L" else 3)]
@@ -90,6 +94,12 @@ def open_image(image: ImageFile | Image.Image, channels: int | None) -> Image.Im
     except Exception as error:  # decoders raise many kinds on damaged files
         place = image if isinstance(image, str) else "an image"
         raise NetslimError(f"Cannot read {place}: {brief(error)}. Replace or remove it.") from error
+
+
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    if values.min() < 0 or values.max() >= 2**16 or (values % 1).any():
+        raise ValueError("its pixels are not whole numbers of 8 or 16 bits, so their scale is not known")
+    return (values // 256 if values.itemsize == 2 or values.max() > 255 else values).astype(np.uint8)
 
 
 def to_array(image: ImageFile | Image.Image, record: Preprocessing) -> np.ndarray:

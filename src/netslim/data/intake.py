@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from netslim.calls import tensors
-from netslim.data import events, images, paths, probe, splits
+from netslim.data import events, images, keys, paths, probe, splits
 from netslim.data.arrays import Arrays, as_tensors
 from netslim.data.collate import Collate
 from netslim.data.datasets import Cached, Indexed, Listed, Stream, is_batch, unbatch
@@ -47,14 +47,13 @@ def as_source(
         data, name = paths.read(data, split)
         if isinstance(data, EventSource) and "size" in probe.record_of(model):
             raise NetslimError(f"{name} holds events, and the model takes images. Use an Event-SSM.")
-    elif isinstance(data, Mapping) and data and all(splits.named(str(key)) for key in data):
-        data = splits.choose({splits.named(str(key)): part for key, part in data.items()}, split, name)[1]
+    else:
+        data = _part_of(data, split, name)
     if isinstance(data, Source):
         return data
 
     record = probe.record_of(model)
-    channels = record.get("channels") or probe.image_channels(model)
-    decoding = record | ({"channels": channels} if channels else {})
+    decoding = probe.image_shape(model) | record
     collate = Collate(name, decoding, probe.argument_names(model), probe.arity(model), transform)
     with probe.private_random():
         try:
@@ -71,6 +70,35 @@ def as_source(
             kept = {key: record[key] for key in ("classes", "class_ids", "tokenizer") if key in record}
             record = kept | {"transform": " ".join(repr(transform).split())}
         return prepare(source, head, model, record, learning and name == "the data", learning)
+
+
+def own_validation(
+    data: Any, *, transform: Callable[[Any], Any] | None = None, model: Any = None
+) -> Source | None:
+    """The validation split that `data` holds beside its training split, if any. Never its test split."""
+    found = paths.splits_of(data) if isinstance(data, str | os.PathLike) else set()
+    if isinstance(data, Mapping):
+        found = {splits.within(str(key))[0] for key in data}
+    if not {"train", "validation"} <= found:
+        return None
+    return as_source(data, transform=transform, split="validation", model=model)
+
+
+def _part_of(data: Any, split: str, name: str) -> Any:
+    """The wanted split of data in memory that holds several; any other data as it is."""
+    if isinstance(data, tuple) and len(data) == 2:
+        if all(isinstance(part, tuple) and len(part) == 2 and _is_array(part[1]) for part in data):
+            data = {"train": data[0], "test": data[1]}  # as Keras's `load_data` returns them
+        elif all(isinstance(part, str | os.PathLike) and str(part).endswith(".npy") for part in data):
+            return Raw(*(paths.read(part, split)[0].inputs for part in data))  # type: ignore[union-attr]
+    if not isinstance(data, Mapping):
+        return data
+    if keys.has_splits(data):
+        return keys.from_keys(data, split, name)
+    parts = {splits.named(str(key)): key for key in data if splits.named(str(key))}
+    if "train" in parts or 0 < len(parts) == len(data):
+        return data[splits.choose(parts, split, name)[1]]
+    return data
 
 
 def _raw_pixels(inputs: Any) -> bool:
@@ -117,6 +145,8 @@ def _is_pair(data: Any) -> bool:
     """Whether this is `(inputs, labels)` and not a few samples. Loaders yield such pairs as lists."""
     if isinstance(data, list) and len(data) == 2 and all(map(_is_array, data)):
         return len(data[0]) == len(data[1]) and data[0].shape != data[1].shape
+    if isinstance(data, list) and len(data) == 2 and isinstance(data[1], list) and len(data[1]) > 2:
+        return len(data[0]) == len(data[1]) and np.isscalar(data[1][0]) and np.ndim(data[0][0]) > 0
     return isinstance(data, tuple) and bool(data) and not isinstance(data[0], str)
 
 

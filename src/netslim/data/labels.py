@@ -25,9 +25,9 @@ def fold(name: str) -> str:
 def vocabulary(names: Iterable[str]) -> list[str]:
     """The classes among `names`, each in its commonest spelling, sorted as torchvision's ImageFolder does."""
     spellings: dict[str, str] = {}
-    counts = Counter(names)
+    counts = Counter(unicodedata.normalize("NFC", name.strip()) for name in names)
     for name, _ in counts.most_common():
-        spellings.setdefault(fold(name), unicodedata.normalize("NFC", name.strip()))
+        spellings.setdefault(fold(name), name)
     numbers = all(name.isdecimal() for name in spellings.values())
     tidy = len(spellings) == len(counts)  # else the order must not depend on which spelling won
     return sorted(spellings.values(), key=int if numbers else str if tidy else fold)

@@ -3,6 +3,8 @@
 Everything is decided once, from the first samples and from one trial call of the model.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from netslim.calls import map_tensors, pick, rebatch, tensors
 from netslim.data import labels as label_forms
 from netslim.data import pixels, probe
-from netslim.data.scale import BYTES, UNIT, expected_scale
+from netslim.data.scale import BYTES, UNIT, expected_scale, images_in
 from netslim.data.source import Batch, Mapped, Preprocessing, Source
 from netslim.errors import NetslimError
 
@@ -25,19 +27,23 @@ def prepare(
 ) -> Source:
     """`head` holds the source's first samples. With `floats_ready`, values in [0, 1] are left as they are."""
     fitted, accepted = _fit(source, head, model, record, floats_ready, learning)
-    if not accepted or any(key in record for key in (*UNIT, "transform")):
+    if not accepted or any(key in record for key in UNIT) or probe.record_of(model).get("divisor") == 1:
         return fitted
     # Nobody has said how to scale pixels. Whole numbers have gone to [0, 1], and floats are as they came.
-    inputs = fitted.head(16).inputs
-    if not isinstance(inputs, Tensor) or not pixels.may_be_images(inputs, record):
+    images, divided = images_in(fitted.head(16).inputs), "divisor" in fitted.preprocessing
+    if images is None or not (divided or _look_raw(images)):
         return fitted
-    divided = "divisor" in fitted.preprocessing
-    floats = inputs.is_floating_point() and inputs.dim() > 2 and torch.equal(inputs, inputs.round())
-    if not divided and not (floats and inputs.min() >= 0 and 127 < inputs.max() <= 255):
-        return fitted
-    if expected_scale(model, fitted, UNIT if divided else BYTES, use_answers=not learning) is UNIT:
+    scale = expected_scale(model, fitted, UNIT if divided else BYTES, use_answers=not learning)
+    if scale is UNIT or "transform" in record:
         return fitted
     return _fit(source, head, model, record | BYTES, floats_ready, learning)[0]
+
+
+def _look_raw(images: Tensor) -> bool:
+    low, high = (float(bound) for bound in images.aminmax())
+    if torch.equal(images, images.round()):
+        return low >= 0 and high > 127 and (high <= 255 or images.dim() == 4)
+    return images.dim() == 4 and low > -32 and 64 < high < 288  # resampling overshoots
 
 
 def _fit(
@@ -115,24 +121,47 @@ def _options(
             return tensor.to(precision)
         return tensor if tensor.dtype == torch.bool or tensor.is_complex() else tensor.long()
 
+    def alone(tensor: Tensor) -> Iterator[tuple[Convert, Any]]:
+        return _tensor_options(tensor, model, record, floats_ready, cast, precision)
+
+    def together(select: Convert) -> Iterator[tuple[Convert, Any]]:
+        """Several inputs: the images among them as if alone, and the others as indices or else as floats."""
+        place = next((at for at, tensor in enumerate(tensors(select(inputs))) if _holds_images(tensor)), None)
+        for pictures, described in (
+            [(cast, record)] if place is None else alone(tensors(select(inputs))[place])
+        ):
+            for others in (cast, lambda tensor: tensor.to(precision)):
+                yield functools.partial(_convert_each, select, place, pictures, others), described
+
     if isinstance(inputs, Tensor):
-        yield from _tensor_options(inputs, model, record, floats_ready, cast, precision)
+        yield from alone(inputs)
         return
     if isinstance(inputs, tuple):
-        yield lambda batch: map_tensors(cast, batch), record
+        yield from together(tuple)
         return
     named = [key for key in inputs if key in probe.argument_names(model)]
     keys = named or [key for key in inputs if key not in ("id", "idx", "index")] or list(inputs)
     if len(keys) > 1:
-        yield lambda batch: {key: cast(batch[key]) for key in keys}, record
-        yield lambda batch: {key: cast(batch[key]) for key in inputs}, record  # for a model with **kwargs
+        yield from together(lambda batch: {key: batch[key] for key in keys})
+        yield from together(dict)  # for a model with **kwargs
         return
-    options = list(_tensor_options(inputs[keys[0]], model, record, floats_ready, cast, precision))
+    options = list(alone(inputs[keys[0]]))
     if named or not probe.argument_names(model):
         for convert, described in options:
             yield (lambda batch, convert=convert: {keys[0]: convert(batch[keys[0]])}), described  # type: ignore[misc]
     for convert, described in options:
         yield (lambda batch, convert=convert: convert(batch[keys[0]])), described  # type: ignore[misc]
+
+
+def _holds_images(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return tensor.dim() == 4
+    return tensor.dim() in (3, 4) and tensor.dtype == torch.uint8 and bool(tensor.max() > 1)  # else a mask
+
+
+def _convert_each(select: Convert, place: int | None, pictures: Convert, others: Convert, batch: Any) -> Any:
+    places = itertools.count()
+    return map_tensors(lambda tensor: (pictures if next(places) == place else others)(tensor), select(batch))
 
 
 def _tensor_options(
@@ -157,6 +186,10 @@ def _tensor_options(
         for layout in layouts:
             described = sized | UNIT | sized | {"layout": layout}
             yield pixels.Normalise(described, stored, peak, resize="resize" in record), described
+        channels = record.get("channels") or probe.image_channels(model)
+        if channels and channels != shape[1] and shape[1] in pixels.CHANNEL_COUNTS:  # as for image files
+            described = sized | UNIT | sized | {"layout": layouts[0], "channels": channels}
+            yield pixels.Normalise(described, stored, peak, resize=True), described
         return
 
     if not pictured or not _within(inputs, record):  # the record's scale is not how these were made
@@ -180,12 +213,17 @@ def _peak(inputs: Tensor, record: Preprocessing, floats_ready: bool) -> float | 
     """The value of white, if these are raw pixels."""
     declared = any(key in record for key in UNIT)
     low, high = (float(bound) for bound in inputs.float().aminmax())
-    if low < 0 or high > 255:
+    if low < 0:
         return None
+    if high > 255:
+        if record.get("divisor", 255) > 255:  # the divisor is for values like these
+            return 255
+        deep = not inputs.is_floating_point() and 2**15 <= high < 2**16 and inputs.dim() > 2
+        return 2**16 - 1 if deep and record.get("divisor") != 1 else None
     if not inputs.is_floating_point():
         if high == 1 and inputs.dtype != torch.uint8:
             return 1 if declared else None
-        return 255 if declared or inputs.dim() > 2 or inputs.dtype == torch.uint8 else None
+        return 255 if declared or inputs.dim() > 2 or inputs.dtype == torch.uint8 or high > 200 else None
     if not declared or _within(inputs, record):
         return None
     if high > 1:

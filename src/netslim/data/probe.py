@@ -2,15 +2,33 @@
 
 import contextlib
 import inspect
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from netslim.calls import Inputs, call, evaluating, map_tensors, move_to, seeded
+from netslim.data.pixels import CHANNEL_COUNTS, LAYOUTS
+from netslim.errors import NetslimError
+
+_SOUND: dict[str, Callable[[Any], bool]] = {
+    "size": lambda size: len(size) == 2 and all(isinstance(side, int) and 0 < side <= 2**14 for side in size),
+    "channels": lambda count: count > 0,
+    "layout": lambda layout: layout in LAYOUTS,
+    "divisor": lambda divisor: divisor > 0,
+    "mean": lambda mean: len(mean) > 0 and all(map(math.isfinite, mean)),
+    "std": lambda std: min(std) > 0,
+    "resize": lambda resize: resize in ("crop", "stretch"),
+    "crop": lambda share: share > 0.05,
+    "interpolation": lambda name: str(name).upper() in Image.Resampling.__members__,
+    "classes": lambda names: names is None or all(isinstance(name, str) for name in names),
+}
+"""People edit records by hand, in a model's attribute or in the file beside an export."""
 
 
 @contextlib.contextmanager
@@ -46,7 +64,18 @@ def _unwrapped(model: Any) -> Any:
 def record_of(model: Any) -> dict[str, Any]:
     """A copy of the model's `preprocessing`. The name may also be a layer's, which is no record."""
     found = (getattr(each, "preprocessing", None) for each in (model, _unwrapped(model)))
-    return next((dict(record) for record in found if isinstance(record, dict)), {})
+    record = next((dict(record) for record in found if isinstance(record, dict)), {})
+    for key in record.keys() & _SOUND:
+        try:
+            sound = _SOUND[key](record[key])
+        except (TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise NetslimError(
+                f"The model's preprocessing has {key}={record[key]!r}, which is not valid. Correct it in the "
+                "file's .json record, or set it with the options of netslim.load."
+            )
+    return record
 
 
 def remember(model: Any, record: dict[str, Any]) -> None:
@@ -80,7 +109,19 @@ def layers(model: Any, *kinds: type[nn.Module]) -> list[Any]:
     )
 
 
+def image_shape(model: Any) -> dict[str, Any]:
+    """The `channels` and `size` of the images that the model reads, as far as its layers or ports tell."""
+    shapes = [shape for shape in getattr(model, "input_shapes", {}).values() if len(shape) == 4]
+    found: dict[str, Any] = {"channels": channels} if (channels := image_channels(model)) else {}
+    if len(shapes) == 1:
+        _, *sizes = shapes[0]
+        channels = sizes.pop(2 if sizes[2] in CHANNEL_COUNTS and sizes[0] not in CHANNEL_COUNTS else 0)
+        found |= {"channels": channels} if channels in CHANNEL_COUNTS else {}
+        found |= {"size": sizes} if all(sizes) else {}
+    return found
+
+
 def image_channels(model: Any) -> int | None:
     """The channels that the model's first convolution reads, if they could be an image's."""
     counts = [layer.in_channels for layer in layers(model, nn.Conv2d)[:1]]
-    return next((count for count in counts if count in (1, 3, 4)), None)
+    return next((count for count in counts if count in CHANNEL_COUNTS), None)

@@ -23,7 +23,9 @@ def named(word: str) -> str:
 
 def within(name: str) -> tuple[str, str]:
     """`(the split that a word of `name` names or "", the other words)`, as in `x_train` or `t10k-images`."""
-    words = re.split(r"[\s_.-]+", name.lower())
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # trainImages
+    name = re.sub(r"^([xy])(?=train|test|val)|(?<=^train)(?=[xy]$)|(?<=^test)(?=[xy]$)", r"\1_", name)
+    words = re.split(r"[\s_.-]+", name)
     split = next(filter(None, map(named, words)), "")
     return split, "_".join(word for word in words if not named(word))
 

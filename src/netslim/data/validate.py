@@ -59,7 +59,10 @@ def _refusal(model: Any, source: Source, inputs: Any, error: Exception) -> str:
     shapes = map_tensors(lambda tensor: " x ".join(map(str, tensor.shape[1:])) or "1", inputs)
     record = probe.record_of(model)
     remedy = "Check that the data suits the model, or give --size or a transform."
-    if "size" in record and "channels" in record and "transform" not in source.preprocessing:
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and "decoder" not in str(shapes):
+        if "decoder_input_ids" in probe.argument_names(model):
+            remedy = "Its decoder needs decoder_input_ids in each sample too; or pass model.get_encoder()."
+    elif "size" in record and "channels" in record and "transform" not in source.preprocessing:
         height, width = record["size"]
         remedy = f"It takes images of {record['channels']} x {height} x {width}; --size converts others."
     return f"The model refuses the samples of {source.name}, of shape {shapes}: {brief(error)}. {remedy}"
