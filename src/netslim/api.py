@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import torch
 from torch import nn
 
 from netslim import events, graph, models, pruning, runtimes, training
@@ -88,7 +89,9 @@ def _is_exported(model: Any) -> bool:
 
 
 def _opened(model: Any) -> Any:
-    return load(model) if isinstance(model, str | os.PathLike) or keras.is_keras(model) else model
+    return (
+        load(model) if isinstance(model, str | os.PathLike) or keras.is_keras(model) else models.usable(model)
+    )
 
 
 def _module(model: Any, verb: str) -> nn.Module:
@@ -121,7 +124,8 @@ def _taking(
 
     @functools.wraps(verb)
     def public(model: Any, *args: Options.args, **kwargs: Options.kwargs) -> Result:
-        return verb(convert(model, verb.__name__), *args, **kwargs)
+        with torch.inference_mode(False):  # its tensors can be neither traced nor trained
+            return verb(convert(model, verb.__name__), *args, **kwargs)
 
     return public
 
@@ -137,7 +141,8 @@ train = _taking(_trainable, training.train)
 @functools.wraps(search.compress)
 def compress(model: Any, *args: Any, **kwargs: Any) -> Any:
     model = _capturable(model, "compress")
-    result = search.compress(model, *args, **kwargs)
+    with torch.inference_mode(False):
+        result = search.compress(model, *args, **kwargs)
     add_report(result, pruning.Selection.of(model, ignore=kwargs.get("ignore")), kwargs.get("output"))
     return result
 

@@ -1,6 +1,7 @@
 """Calling a user's model: its inputs, its outputs, and leaving everything as it was found."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -39,6 +40,19 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, function, tree)
 
 
+def plain(tree: Any, fields: bool = False) -> Any:
+    """Outputs in dicts, lists and tuples, which need no library. With `fields`, a named tuple is a dict."""
+    if fields and hasattr(tree, "_asdict"):
+        tree = tree._asdict()
+    if isinstance(tree, Mapping):
+        return {key: plain(value, fields) for key, value in tree.items()}
+    if dataclasses.is_dataclass(tree):
+        return plain({key: value for key, value in vars(tree).items() if value is not None}, fields)
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(plain(item, fields) for item in tree)
+    return tree
+
+
 def batch_size(tree: Any) -> int:
     """The leading size of the first tensor that has one."""
     return next((len(tensor) for tensor in tensors(tree) if tensor.dim()), 1)
@@ -70,6 +84,13 @@ def pick(outputs: Any, output: Output = None) -> Tensor:
             f"output={output!r} selects no tensor: the model returns {found}. "
             "Pass output= a key, an index or a function of the model's result."
         ) from error
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
 def floats_of(model: object) -> Iterator[Tensor]:

@@ -47,7 +47,13 @@ def writable(path: Path) -> Path:
     """`path`, if it can be written. Ask before long work."""
     with _writing(path):
         _refuse_protected(path)
-        tempfile.TemporaryFile(dir=next(filter(Path.exists, path.absolute().parents))).close()
+        _try_writing_in(path.parent)
+    return path
+
+
+def writable_folder(path: Path) -> Path:
+    with _writing(path):
+        _try_writing_in(path)
     return path
 
 
@@ -80,6 +86,13 @@ def raise_if_full(error: BaseException, draft: Path) -> None:
     for file in {draft, *filter(Path.exists, [draft.with_suffix(".bin")])}:  # OpenVINO writes a pair
         with file.open("ab") as handle:
             handle.write(bytes(2**13))
+
+
+def _try_writing_in(folder: Path) -> None:
+    """In `folder`, or the nearest one above it that exists. A full disk still takes an empty file."""
+    nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
+    with tempfile.TemporaryFile(dir=nearest) as file:
+        file.write(b"0")
 
 
 def _refuse_protected(path: Path) -> None:

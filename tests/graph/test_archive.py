@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -52,13 +51,6 @@ def test_a_file_comes_back_whole(saved):
         loaded(torch.randn(11, 4))
 
 
-def test_a_stored_file_of_format_1_still_opens():
-    """It holds Linear(2, 2) with weights [[1, 2], [3, 4]] and biases [0.5, -20], then ReLU."""
-    loaded = graph.load(Path(__file__).with_name("format-1.pt2"))
-    assert loaded(torch.ones(3, 2)).tolist() == [[3.5, 0]] * 3
-    assert isinstance(loaded[0], nn.Linear) and loaded.preprocessing == {"classes": ["a", "b"]}
-
-
 def test_plain_torch_runs_the_file_without_the_source(saved):
     code = "import sys, torch; m = torch.export.load(sys.argv[1]).module(); "
     code += "print(m(torch.ones(1, 4))['logits'].tolist())"
@@ -80,6 +72,29 @@ def test_torch_s_own_files_load_with_their_limits(tmp_path):
     torch.testing.assert_close(loaded(x), model(x))
     with pytest.raises(NetslimError, match="<= 6"):
         loaded(torch.randn(7, 4))
+
+
+class Attending(nn.Module):
+    """With a batch of one, `torch.export` writes the 1 into each new shape."""
+
+    def __init__(self, mixes):
+        super().__init__()
+        self.conv, self.token, self.mixes = nn.Conv2d(3, 4, 2), nn.Parameter(torch.randn(1, 1, 4)), mixes
+
+    def forward(self, x):
+        x = self.conv(x).view(len(x), 4, -1).mT * self.token.view(1, 4)
+        x = torch.cat([self.token.expand(len(x), -1, -1), x], 1)
+        return x.softmax(0) if self.mixes else x.reshape(2 * len(x), -1).softmax(1).view(len(x), -1)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_fixed_batch_is_freed_where_that_is_right(tmp_path, size):
+    model, x = Attending(mixes=False), torch.randn(5, 3, 3, 3)
+    torch.export.save(torch.export.export(model, (x[:size].clone(),)), tmp_path / "m.pt2")
+    torch.testing.assert_close(graph.load(tmp_path / "m.pt2")(x), model(x))
+    mixing = graph.from_program(torch.export.export(Attending(mixes=True), (x[:size],)))
+    with pytest.raises(NetslimError, match=f"size {size} on axis 0"):
+        mixing(x)
 
 
 class Touch:

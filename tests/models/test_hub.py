@@ -83,3 +83,26 @@ def test_code_in_a_hub_folder_is_not_run(tmp_path):
     with pytest.raises(NetslimError, match="no code is run"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_sentence_embedder_pools_as_its_repository_says(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    transformers.BertTokenizer(vocab={word: place for place, word in enumerate(words)}).save_pretrained(
+        tmp_path
+    )
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    encoder = transformers.BertModel(transformers.BertConfig(vocab_size=8, **sizes)).eval()
+    encoder.save_pretrained(tmp_path)
+    steps = [{"type": f"models.{kind}", "path": ""} for kind in ("Transformer", "Normalize")]
+    (tmp_path / "modules.json").write_text(json.dumps([*steps, {"type": "models.Pooling", "path": "pool"}]))
+    (tmp_path / "pool").mkdir()
+    (tmp_path / "pool/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+
+    model = load(tmp_path)
+    mean = encoder(torch.tensor([[2, 6, 3]]))[0].mean(1)[0]
+    embeddings = model(**as_source(["bad", "good good film"], model=model).example(2))
+    torch.testing.assert_close(embeddings[0], mean / mean.norm())
+    assert isinstance(load(tmp_path, architecture="BertModel"), transformers.BertModel)
+    (tmp_path / "pool/config.json").write_text('{"pooling_mode_max_tokens": true}')
+    with pytest.raises(NetslimError, match="architecture=BertModel"):
+        load(tmp_path)

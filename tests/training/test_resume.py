@@ -137,7 +137,7 @@ def test_other_files_are_refused_and_left_alone(mlp, points, tmp_path):
     path.write_bytes(good[: len(good) // 2])
     refused("Cannot read")
     for content, message in (
-        (state | {"version": 2}, "too new"),
+        (state | {"version": 2}, "newer netslim"),
         (mlp.state_dict(), "not a netslim"),
         (state | {"model": mlp}, "Cannot read"),
         (state | {"optimizer": {}}, "Cannot resume"),

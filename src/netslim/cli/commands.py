@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +51,16 @@ def _loader(options: Options) -> Callable[..., Any]:
     return load
 
 
-def _destination(model: Any, out: str | None, stem: str) -> Path:
-    if isinstance(model, EventSSM):
-        return store.check_name(models.destination(out, stem + store.SUFFIX))
-    return models.destination(out, f"{stem}.pt2")
+def _destination(model: Any, out: str | None, stem: str) -> models.Destination:
+    if not isinstance(model, EventSSM):
+        return models.destination(out, f"{stem}.pt2")
+    place = models.destination(out, stem + store.SUFFIX)
+    store.check_name(place.path)
+    return place
 
 
-def _save(model: Any, example: Any, path: Path) -> Path:
-    return model.save(path) if isinstance(model, EventSSM) else models.save(model, example, path)
+def _save(model: Any, example: Any, place: models.Destination) -> Path:
+    return place.write(model.save if isinstance(model, EventSSM) else partial(models.save, model, example))
 
 
 def _model(options: Options) -> Any:
@@ -70,15 +73,18 @@ def _plot_file(options: Options) -> Path | None:
 
 
 def _compress(options: Options) -> Record:
-    return api.compress(_model(options), **options)
+    model = _model(options)
+    if "example" in options:
+        options["example"] = models.example_for(model, options["example"], transform=options.get("transform"))
+    return api.compress(model, **options)
 
 
 def _trained(verb: Callable[..., Any], model: Any, options: Options, *others: Any) -> Record | None:
-    path, plot = _destination(model, options.pop("out", None), "trained"), _plot_file(options)
+    place, plot = _destination(model, options.pop("out", None), "trained"), _plot_file(options)
     history = verb(model, *others, **options)
     if not is_writer():
         return None
-    _save(model, models.example_for(model, options["data"], transform=options.get("transform")), path)
+    path = _save(model, models.example_for(model, options["data"], transform=options.get("transform")), place)
     if plot:
         history.plot(plot)
     return Written(history, path)
@@ -95,32 +101,32 @@ def _distill(options: Options) -> Record | None:
     return _trained(api.distill, load(options.pop("student")), options, teacher)
 
 
-def _reshaped(model: Any, small: Any, example: Any, path: Path) -> Record:
-    _save(small, example, path)
+def _reshaped(model: Any, small: Any, example: Any, place: models.Destination) -> Record:
+    path = _save(small, example, place)
     return Written(Change(summarise(model, example, with_reasons=False), api.summary(small, example)), path)
 
 
 def _prune(options: Options) -> Record:
     model = _model(options)
-    path = _destination(model, options.pop("out", None), "pruned")
+    place = _destination(model, options.pop("out", None), "pruned")
     if "data" in options:
         options["data"] = as_source(options["data"], model=model, transform=options.pop("transform", None))
         remember(model, options["data"].preprocessing)
     example = models.example_for(model, options.pop("example", options.get("data")))
-    return _reshaped(model, api.prune(model, example=example, **options), example, path)
+    return _reshaped(model, api.prune(model, example=example, **options), example, place)
 
 
 def _simplify(options: Options) -> Record:
-    model, path = _model(options), models.destination(options.pop("out", None), "simplified.pt2")
+    model, place = _model(options), models.destination(options.pop("out", None), "simplified.pt2")
     example = models.example_for(model, options.pop("example", None))
-    return _reshaped(model, api.simplify(model, example, **options), example, path)
+    return _reshaped(model, api.simplify(model, example, **options), example, place)
 
 
 def _export(options: Options) -> Record:
-    model, path = _model(options), models.destination(options.pop("out", None), "model.onnx")
+    model, place = _model(options), models.destination(options.pop("out", None), "model.onnx")
     given = options.pop("example", options.get("int8"))
     example = models.example_for(model, given, transform=options.get("transform"))
-    api.export(model, example, path, **options)
+    path = place.write(partial(api.export, model, example, **options))
     return Exported(path, json.loads(record_path(path).read_bytes()))
 
 
@@ -160,11 +166,11 @@ def _load(options: Options) -> Record:
     record = Facts(facts | {"preprocessing": record_of(model)})
     if "out" not in options:
         return record
-    path = _destination(model, options["out"], "model")
+    place = _destination(model, options["out"], "model")
     if isinstance(model, EventSSM):
-        return Written(record, model.save(path))
+        return Written(record, place.write(model.save))
     example = models.example_for(model, options.get("example"))
-    return Written(record, api.export(model, example, path, progress=False))
+    return Written(record, place.write(partial(api.export, model, example, progress=False)))
 
 
 _COMMANDS: dict[str, Callable[[Options], Record | None]] = {

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from netslim.calls import Inputs, call, evaluating, map_tensors, move_to, seeded
+from netslim.calls import Inputs, call, evaluating, map_tensors, move_to, seeded, unwrapped
 from netslim.data.pixels import CHANNEL_COUNTS, LAYOUTS
 from netslim.errors import NetslimError
 
@@ -55,15 +55,9 @@ def run(model: Any, inputs: Inputs) -> Any:
         return call(model, move_to(model, map_tensors(torch.clone, inputs)))
 
 
-def _unwrapped(model: Any) -> Any:
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return _unwrapped(model.module) if parallel else model
-
-
 def record_of(model: Any) -> dict[str, Any]:
     """A copy of the model's `preprocessing`. The name may also be a layer's, which is no record."""
-    found = (getattr(each, "preprocessing", None) for each in (model, _unwrapped(model)))
+    found = (getattr(each, "preprocessing", None) for each in (model, unwrapped(model)))
     record = next((dict(record) for record in found if isinstance(record, dict)), {})
     for key in record.keys() & _SOUND:
         try:
@@ -85,7 +79,7 @@ def remember(model: Any, record: dict[str, Any]) -> None:
 
 
 def _parameters(model: Any) -> list[inspect.Parameter]:
-    model = _unwrapped(model)
+    model = unwrapped(model)
     try:
         found = inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters
     except (TypeError, ValueError):

@@ -13,6 +13,8 @@ from torch import Tensor
 from netslim.errors import NetslimError, brief
 from netslim.events.presets import Preset
 from netslim.files import PathLike, atomic
+from netslim.models.weights import tensor_checksum
+from netslim.stored import check_version
 
 SUFFIX, KEY, VERSION = ".safetensors", "netslim.event_ssm", 1
 
@@ -28,6 +30,7 @@ def write(path: PathLike, weights: Mapping[str, Tensor], preset: Preset, preproc
     settings = preset.replace(scan="auto").to_dict()
     record = {"version": VERSION, "preset": settings, "preprocessing": preprocessing}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+    record["crc32"] = tensor_checksum(tensors)
     with atomic(check_name(path)) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {KEY: json.dumps(record)}))
     return Path(path)
@@ -47,12 +50,10 @@ def read(path: PathLike) -> tuple[dict[str, Tensor], Preset, dict[str, Any]]:
         raise NetslimError(f"There is no saved Event-SSM at {path}. Give a file that model.save wrote.")
     with reading(path), safetensors.safe_open(path, "pt") as file:
         record = json.loads(file.metadata()[KEY])
-        if record["version"] > VERSION:
-            raise NetslimError(
-                f"{path} has format version {record['version']}, and this netslim reads up to {VERSION}. "
-                "Upgrade netslim."
-            )
+        check_version(record["version"], VERSION, path)
         weights, preset = safetensors.torch.load_file(path), Preset().replace(**record["preset"])
+        if "crc32" in record and record["crc32"] != tensor_checksum(weights):
+            raise ValueError("its checksum is wrong")
         # Sizes are checked before a model is built from them, so a damaged header cannot exhaust memory.
         last = preset.stages * preset.layers - 1
         found = *weights["embedding"].shape, len(weights["head.bias"]), len(weights[f"layers.{last}.C"])

@@ -1,6 +1,6 @@
 """Capturing a model as a graph, and every change to its shapes."""
 
-from netslim.graph.archive import load, save
+from netslim.graph.archive import from_program, load, save
 from netslim.graph.capture import capture
 from netslim.graph.copying import copy_of
 from netslim.graph.groups import Group, fixed_widths, groups
@@ -20,6 +20,7 @@ __all__ = [
     "explain",
     "fixed_widths",
     "fold_batch_norms",
+    "from_program",
     "groups",
     "is_tensor",
     "load",

@@ -8,6 +8,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from netslim.calls import unwrapped
 from netslim.errors import NetslimError, brief
 
 
@@ -15,10 +16,10 @@ def copy_of(model: nn.Module) -> nn.Module:
     """A deep copy in eval mode, with masks, weight norm and parametrizations baked in."""
     if not isinstance(model, nn.Module):
         raise NetslimError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
-        model, "_orig_mod"
-    ):
-        model = next(model.children())
+    if isinstance(model := unwrapped(model), torch.jit.ScriptModule):
+        raise NetslimError(
+            "The model is TorchScript, which cannot be edited. Pass the module that was scripted."
+        )
     # A masked weight is a computed tensor, and deepcopy refuses those.
     computed = {
         id(value): value.detach()

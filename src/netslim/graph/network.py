@@ -14,10 +14,11 @@ from netslim.calls import Inputs, arguments
 from netslim.errors import NetslimError, brief
 from netslim.graph.inplace import with_inplace_restored
 from netslim.graph.interface import REMEDY, Interface
-from netslim.graph.sizes import evaluate
+from netslim.graph.sizes import Spec, evaluate
 
-CARRIED = ("preprocessing", "int8_ranges", "masked_weights", "config")
-"""Plain attributes that follow a model through capture and rewrites."""
+SAVED = ("preprocessing", "int8_ranges", "masked_weights")
+CARRIED = (*SAVED, "config")
+"""Plain attributes that follow a model through capture and rewrites. A file keeps the `SAVED` ones."""
 
 Parts = Mapping[str, nn.Module | Tensor]
 
@@ -59,6 +60,11 @@ class Network(Container):
         network = Network(graph, parts, self.interface, self._like)
         carry(self, network)
         return network
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the example that was captured."""
+        return {name: leaf.shape for name, leaf in self.interface.leaves if isinstance(leaf, Spec)}
 
     def flatten(self, inputs: Inputs) -> list[Any]:
         """The values of the graph's placeholders, for `fx.Interpreter(network, graph=network.graph)`."""

@@ -183,6 +183,12 @@ def _explained(model: nn.Module, example: Inputs, error: Exception) -> NetslimEr
             f"{name} does not run on the example of shape {shapes}{_user_line(failure)}: {brief(failure)}. "
             "Pass an example that the model accepts."
         )
+    if type(error).__name__ == "GuardOnDataDependentSymNode":  # whose own text is a formula
+        return NetslimError(
+            f"{name} cannot be captured{_user_line(error)}: what it does there depends on a tensor's values. "
+            "If that is post-processing, such as the choice of boxes, pass a module that stops before it; "
+            "otherwise use torch.where or torch.cond."
+        )
     return NetslimError(
         f"{name} cannot be captured{_user_line(error)}: {brief(error)}. torch.export needs tensors in and "
         "out, and no Python or NumPy that reads a tensor's values; use torch.where or torch.cond there."

@@ -27,7 +27,8 @@ def verify(
 
     `keeps` says which part of each of the original's output tensors the new model returns.
     """
-    for inputs in (example, *_variations(example)):
+    sizes = dict.fromkeys((1, 3, batch_size(example)))
+    for inputs in (example, *noisy([rebatch(example, size) for size in sizes])):
         try:
             expected, actual = run(original, inputs), run(new, inputs)
         except Exception:
@@ -78,18 +79,17 @@ def _mismatch(cause: str) -> Mismatch:
     )
 
 
-def _variations(example: Inputs) -> list[Inputs]:
-    # An example of zeros or ones would hide most errors.
-    def noisy(x: Tensor) -> Tensor:
+def noisy(inputs: Any) -> Any:
+    """`inputs` with repeatable noise on their floats. An example of zeros or ones would hide most errors."""
+
+    def shaken(x: Tensor) -> Tensor:
         if not x.is_floating_point() or not x.numel():
             return x
-        return (
-            x
-            + torch.randn(x.shape, generator=generator).to(x) * (float(x.float().std(correction=0)) or 1) / 2
-        )
+        spread = float(x.float().std(correction=0)) or 1
+        return x + torch.randn(x.shape, generator=generator).to(x) * spread / 2
 
     generator = torch.Generator().manual_seed(0)
-    return [map_tensors(noisy, rebatch(example, size)) for size in dict.fromkeys((1, 3, batch_size(example)))]
+    return map_tensors(shaken, inputs)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 
 from netslim.data import Preprocessing, tokenizer
 from netslim.errors import NetslimError, brief, require
+from netslim.models.embedder import pooled
 
 
 @contextlib.contextmanager
@@ -68,6 +70,7 @@ def from_hub(name: str, architecture: str | None = None, **arguments: Any) -> nn
         saved = json.loads(Path(transformers.utils.cached_file(name, "config.json")).read_bytes())
         if "architecture" in saved and "model_type" not in saved:
             return from_timm(name, **arguments)
+        as_published = not architecture and "num_labels" not in arguments
         architecture = architecture or next(iter(saved.get("architectures") or ()), "AutoModel")
         if "num_labels" in arguments:  # a new head, for fine-tuning
             arguments["ignore_mismatched_sizes"] = True
@@ -85,7 +88,11 @@ def from_hub(name: str, architecture: str | None = None, **arguments: Any) -> nn
         if hasattr(model.config, "use_cache"):
             model.config.use_cache = False  # a cache is not a tensor, so no file could return it
         model.preprocessing = _inputs(transformers, name, model) | _classes(model.config)
-    return model
+        return pooled(model, name, functools.partial(_find, transformers, name)) if as_published else model
+
+
+def _find(transformers: Any, name: str, file: str) -> str | None:
+    return transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def with_preprocessing(model: Any) -> nn.Module:
@@ -120,8 +127,7 @@ def _classes(config: Any) -> Preprocessing:
 
 def _inputs(transformers: Any, name: str, model: Any) -> Preprocessing:
     def has(*files: str) -> bool:
-        find = transformers.utils.cached_file
-        return any(find(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
+        return any(_find(transformers, name, file) for file in files)
 
     if model.main_input_name == "input_ids" and has("tokenizer_config.json", "tokenizer.json", "vocab.txt"):
         place = str(Path(name).absolute()) if Path(name).is_dir() else name

@@ -2,12 +2,14 @@
 
 import difflib
 import functools
+import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from netslim import graph, pruning
 from netslim.calls import seeded
@@ -16,6 +18,7 @@ from netslim.files import PathLike
 from netslim.models import code, hub, keras
 from netslim.models import weights as checkpoints
 from netslim.models.builtin import BUILTIN, DOWNLOADING
+from netslim.models.live import usable
 
 FORMS = "a built-in name, file.py:Class, package.module:function, timm:NAME, hf:NAME, or a model's file"
 
@@ -26,20 +29,29 @@ def load_model(
     """The model that `spec` names, or a copy of a live one, in eval mode. `arguments` construct it."""
     if isinstance(spec, str | os.PathLike):
         with seeded(seed):
-            model = _make(os.fspath(spec), dict(arguments or {}), fresh=weights is None)
+            model = _make(os.fspath(spec), dict(arguments or {}), weights)
     elif keras.is_keras(spec):
         model = keras.load_keras(spec)
+    elif isinstance(spec, nn.Module | ExportedProgram):
+        model = code.build(graph.copy_of(usable(spec)), "the model", arguments or {})
     else:
-        model = code.build(
-            graph.copy_of(spec) if isinstance(spec, nn.Module) else spec, "the model", arguments or {}
-        )
+        with seeded(seed):
+            model = _build(spec, "the model", arguments or {}, weights)
     if weights is not None:
         checkpoints.load_weights(model, weights)
     return model.eval()
 
 
-def _make(spec: str, arguments: dict[str, Any], fresh: bool) -> nn.Module:
-    path = Path(spec).expanduser()
+def _build(maker: Any, name: str, arguments: Mapping[str, Any], weights: PathLike | None) -> nn.Module:
+    """A Lightning module is built with the arguments in its checkpoint, as Lightning itself would."""
+    if weights is not None and isinstance(maker, type) and hasattr(maker, "load_from_checkpoint"):
+        takes, saved = inspect.signature(maker).parameters, checkpoints.saved_arguments(weights)
+        arguments = {key: value for key, value in saved.items() if key in takes} | dict(arguments)
+    return code.build(maker, name, arguments)
+
+
+def _make(spec: str, arguments: dict[str, Any], weights: PathLike | None) -> nn.Module:
+    path, fresh = Path(spec).expanduser(), weights is None
     prefix, _, rest = spec.partition(":")
     if spec in BUILTIN and not (path / "config.json").is_file():
         skip = {"pretrained": False} if not fresh and BUILTIN[spec] in DOWNLOADING else {}
@@ -51,7 +63,7 @@ def _make(spec: str, arguments: dict[str, Any], fresh: bool) -> nn.Module:
     if (path / "config.json").is_file() and not keras.is_keras(path):
         return hub.from_hub(os.fspath(path), **arguments)
     if not path.exists() and ":" in spec and spec.rpartition(":")[2].replace(".", "_").isidentifier():
-        return code.build(code.find(spec), spec, arguments)
+        return _build(code.find(spec), spec, arguments, weights)
     if not path.exists() or not spec:
         close = difflib.get_close_matches(spec, BUILTIN, n=1)
         hint = (

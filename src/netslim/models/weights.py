@@ -1,5 +1,6 @@
 """Checkpoints as people save them, loaded into a model without running anything in the file."""
 
+import json
 import pickle
 import re
 import warnings
@@ -11,10 +12,14 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
+from netslim import graph
 from netslim.errors import NetslimError, brief
-from netslim.files import PathLike
+from netslim.files import PathLike, atomic
+from netslim.stored import check_torch_archive, check_version, checksum
 
+FORMAT, _KEY = 1, "netslim.weights"
 SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
 _NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights")
 _PREFIXES = ("", "module.", "model.", "net.")
@@ -80,14 +85,54 @@ def load_weights(model: nn.Module, weights: PathLike) -> None:
             raise NetslimError(f"{path} does not fit the model: {problem} {keys[0]}{more}. {remedy}")
 
 
+def save_weights(model: nn.Module, path: Path) -> Path:
+    """Write the state dict as a safetensors file, with masks and parametrizations baked in."""
+    state = {
+        key: tensor.cpu().contiguous().clone() for key, tensor in graph.copy_of(model).state_dict().items()
+    }
+    notes = json.dumps({"format": FORMAT, "crc32": tensor_checksum(state)})
+    with atomic(path) as draft:
+        draft.write_bytes(safetensors.torch.save(state, {"format": "pt", _KEY: notes}))
+    return path
+
+
+def tensor_checksum(state: Mapping[str, Tensor]) -> int:
+    """Safetensors has no checksum of its own. The tensors must be contiguous, on the CPU."""
+    return checksum(state[key].detach().view(-1).view(torch.uint8).numpy() for key in sorted(state))
+
+
+def saved_arguments(weights: PathLike) -> dict[str, Any]:
+    """The plain values among the constructor's arguments that Lightning keeps in a checkpoint."""
+    saved = _read(Path(weights).expanduser())
+    found = saved.get("hyper_parameters") if isinstance(saved, Mapping) else None
+    return {
+        name: value
+        for name, value in (found.items() if isinstance(found, Mapping) else ())
+        if not any(isinstance(leaf, _Inert) for leaf in pytree.tree_leaves(value))
+    }
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    with safetensors.safe_open(path, "pt") as file:
+        notes = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+    check_version(notes.get("format", FORMAT), FORMAT, path)
+    state = safetensors.torch.load_file(path)
+    if "crc32" in notes and notes["crc32"] != tensor_checksum(state):
+        raise ValueError("its checksum is wrong")
+    return state
+
+
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise NetslimError(f"There is no file of weights at {path}. Give a state dict or a safetensors file.")
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return _read_safetensors(path)
+        check_torch_archive(path)
         with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
+    except NetslimError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         named = re.search(r"GLOBAL (\S+)", str(error))
         if named or "TorchScript" in str(error):

@@ -24,7 +24,7 @@ class Rectified:
 
     def add(self, x: Tensor, weights: Tensor, y: Tensor, level: Tensor) -> None:
         """`x`, `weights` and `y` are the regression's; `level` is what the original's ReLU received."""
-        self._rows.append((x, weights[None, :, None], y, level / self._slope.abs().clamp(min=1e-12)))
+        self._rows.append((x, weights[None, :, None], y, (level / self._slope.abs().clamp(min=1e-12)).to(x)))
 
     def refine(
         self,
@@ -37,7 +37,7 @@ class Rectified:
         x, weights, y, level = (torch.cat(column, 1) for column in zip(*self._rows, strict=True))
         self._rows = []
         x -= regression.x_mean[:, None].to(x)
-        weights, sign = weights / weights.sum(), self._slope.sign()
+        weights, sign = weights / weights.sum(), self._slope.sign().to(x)
         below, floor = level.clamp(max=0), -level.clamp(min=0)
         inverse, intercept = regression.inverse(), regression.y_mean[:, None].to(x)
         velocity = torch.zeros_like(change)

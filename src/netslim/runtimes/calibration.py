@@ -14,7 +14,8 @@ from torch import Tensor, nn
 Range = tuple[float, float]
 Key = TypeVar("Key")
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+INT8_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+"""Transposed ones stay in float."""
 
 WEIGHT_LIMIT = 64
 """The largest weight where x86 without VNNI adds pairs of products in 16 bits: 2 * 255 * 64 < 2**15."""
@@ -43,7 +44,9 @@ class Recipe:
 def weighted_layers(model: nn.Module) -> dict[str, Any]:
     """The layers that int8 speeds up, by name."""
     return {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, (nn.Linear, *CONVOLUTIONS))
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, (nn.Linear, *INT8_CONVOLUTIONS))
     }
 
 

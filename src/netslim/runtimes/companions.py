@@ -4,25 +4,26 @@ import dataclasses
 import json
 import re
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from netslim.data import tokenizer
 from netslim.display import size_text
+from netslim.errors import brief
 from netslim.files import PathLike, atomic
 from netslim.runtimes.int8 import Quantized
 from netslim.runtimes.runner import FORMAT, Port, Runner
-from netslim.runtimes.targets import open_file, record_path
+from netslim.runtimes.targets import file_checksum, open_file, record_path
 
 
-def write(draft: Path, path: Path, preprocessing: Any, int8: Quantized | None, c_array: bool) -> str:
-    """Write the companions of `draft`, a checked file about to become `path`. Returns a line about it."""
+def write(draft: Path, preprocessing: Any, int8: Quantized | None, c_array: bool) -> str:
+    """Write the companions of `draft`, a checked file about to take its name. Returns a line about it."""
     runner = None if draft.suffix.lower() == ".pt2" else open_file(draft)
     record: dict[str, Any] = {"format": FORMAT, "bytes": draft.stat().st_size}
     if runner:
         record |= {
             "bytes": runner.size,
+            "crc32": file_checksum(draft),
             "inputs": list(map(_described, runner.inputs)),
             "outputs": list(map(_described, runner.outputs)),
             "conditions": runner.notes.get("conditions", []),
@@ -31,7 +32,7 @@ def write(draft: Path, path: Path, preprocessing: Any, int8: Quantized | None, c
         if c_array:
             draft.with_suffix(".h").write_text(_c_header(runner))
     record["int8"] = int8 and dataclasses.asdict(int8)
-    record["preprocessing"] = _for_file(path, runner, preprocessing or {})
+    record["preprocessing"] = _for_file(draft, runner, preprocessing or {})
     record_path(draft).write_text(json.dumps(record, indent=2))
     facts = [size_text(record["bytes"]), f"int8, {int8.agreement}" if int8 else "float, equal to PyTorch"]
     if runner:
@@ -52,7 +53,7 @@ def copy_export(source: PathLike, destination: PathLike) -> Path:
             shutil.copyfile(file, draft.with_suffix(file.suffix))
         if record_path(runner.path).is_file():
             record = json.loads(record_path(runner.path).read_text())
-            record["preprocessing"] = _for_file(destination, runner, runner.preprocessing)
+            record["preprocessing"] = _for_file(draft, runner, runner.preprocessing)
             record_path(draft).write_text(json.dumps(record, indent=2))
     return destination
 
@@ -62,18 +63,18 @@ def _described(port: Port) -> dict[str, Any]:
     return {"name": port.name, "shape": port.shape, "dtype": port.dtype.name} | integers
 
 
-def _for_file(path: Path, runner: Runner | None, preprocessing: dict[str, Any]) -> dict[str, Any]:
-    """The preprocessing in the file's own layout. A tokenizer is saved in a folder beside `path`."""
+def _for_file(draft: Path, runner: Runner | None, preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """The preprocessing in the file's own layout. A tokenizer is saved in a folder beside `draft`."""
     if runner and "layout" in preprocessing and runner.notes.get("channels_last"):
         preprocessing = preprocessing | {"layout": "NHWC"}
     if "tokenizer" not in preprocessing:
         return preprocessing
-    folder = path.with_name(f"{path.name}.tokenizer")
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer(preprocessing["tokenizer"]).save_pretrained(scratch)
-        for file in filter(Path.is_file, Path(scratch).iterdir()):
-            with atomic(folder / file.name) as draft:
-                shutil.copyfile(file, draft)
+    folder = draft.with_name(f"{draft.name}.tokenizer")
+    loaded = tokenizer(preprocessing["tokenizer"])
+    try:
+        loaded.save_pretrained(folder)
+    except Exception as error:  # its native writer has no error class of its own
+        raise OSError(brief(error)) from error
     return preprocessing | {"tokenizer": folder.name}
 
 

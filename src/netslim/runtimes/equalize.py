@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from netslim.calls import Inputs, call, move_to
 from netslim.graph import Network, operator_name
-from netslim.runtimes.calibration import CONVOLUTIONS
+from netslim.runtimes.calibration import INT8_CONVOLUTIONS
 
 _COMMUTING = ("relu", "leaky_relu", "max_pool1d", "max_pool2d", "max_pool3d")
 _SAMPLES = 8
@@ -25,7 +25,7 @@ _LARGEST_GAIN = 16.0  # a channel that was quiet on so few samples may be loud o
 def equalize(network: Network, batches: Sequence[Inputs]) -> None:
     """Rescale, in place, each convolution that only other convolutions read. Batch norms must be folded."""
     calls = network.graph.find_nodes(op="call_module")
-    layers = {node: network.part(node) for node in calls if isinstance(network.part(node), CONVOLUTIONS)}
+    layers = {node: network.part(node) for node in calls if isinstance(network.part(node), INT8_CONVOLUTIONS)}
     held = [network.part(node) for node in network.graph.find_nodes(op="get_attr")]
     uses = collections.Counter(
         map(id, [*held, *(p for node in calls for p in network.part(node).parameters())])

@@ -58,7 +58,7 @@ def export(
 
     The file's record, with the preprocessing and label names, is written to `<path>.json`.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     runtime = None if path.suffix.lower() == ".pt2" else runtime_of(path)
     for_micro = bool(runtime and runtime.full_integer)
     _check_options(path, int8, dynamic, batch_size, keep_float)
@@ -66,7 +66,7 @@ def export(
         raise NetslimError(f"c_array needs a .tflite file, not {path.name}. Change the suffix.")
     if runtime is None and (channels_last or input_names or output_names):
         raise NetslimError("A .pt2 is called like the model. Leave out channels_last and the names.")
-    with seeded(), atomic(path) as draft, tempfile.TemporaryDirectory() as scratch:
+    with seeded(), atomic(path) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         source = None if int8 is None else as_source(int8, transform=transform, model=model)
         batches = [] if source is None else calibration_batches(source, samples)
         example = map_tensors(torch.Tensor.detach, example)
@@ -93,7 +93,7 @@ def export(
         preprocessing = (
             source.preprocessing if source is not None and source.preprocessing else record_of(model)
         )
-        line = companions.write(draft, path, preprocessing, quantized, c_array)
+        line = companions.write(draft, preprocessing, quantized, c_array)
     if progress:
         say(f"Wrote {path}: {line}")
     return path
@@ -120,17 +120,15 @@ def quantize(
         source = as_source(data, model=original)
         batches = calibration_batches(source, samples)
         quantized = to_int8(original.path, draft, batches, keep_float)
-        line = companions.write(
-            draft, path, original.preprocessing or source.preprocessing, quantized, c_array
-        )
+        line = companions.write(draft, original.preprocessing or source.preprocessing, quantized, c_array)
     if progress:
         say(f"Wrote {path}: {line}")
     return path
 
 
 def _check_options(path: Path, int8: Any, dynamic: Any, batch_size: int | None, keep_float: Any) -> None:
-    if path.is_dir():
-        raise NetslimError(f"{path} is a folder. Give the name of a file.")
+    if path.suffix.lower() == ".xml" and path.with_suffix(".bin").exists() and not path.exists():
+        raise NetslimError(f"{path} would put its weights in place of {path.stem}.bin. Choose another name.")
     if isinstance(int8, bool):
         raise NetslimError(f"int8={int8} is not data. Pass about 100 real inputs to calibrate on, or None.")
     if dynamic not in (True, False, "batch"):

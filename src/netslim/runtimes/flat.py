@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from netslim.calls import Inputs, tensors
+from netslim.calls import Inputs, plain, tensors
 from netslim.errors import NetslimError
 from netslim.graph import Network, is_tensor, operator_name, to_program
 from netslim.graph.sizes import evaluate, spec
@@ -149,15 +149,7 @@ def _output_template(network: Network, results: Sequence[Any]) -> tuple[Any, lis
     """The outputs' structure in plain containers, with each tensor's number; and a name for each tensor."""
     numbers = itertools.count()
     marks = [torch.tensor(next(numbers)) if is_tensor(result) else None for result in results]
-
-    def plain(tree: Any) -> Any:
-        if hasattr(tree, "_asdict") or (dataclasses.is_dataclass(tree) and not isinstance(tree, dict)):
-            tree = tree._asdict() if hasattr(tree, "_asdict") else vars(tree)
-        if isinstance(tree, dict):
-            return {str(key): plain(item) for key, item in tree.items()}
-        return [plain(item) for item in tree] if isinstance(tree, list | tuple) else tree
-
-    template = plain(pytree.tree_unflatten(marks, network.interface.outputs))
+    template = plain(pytree.tree_unflatten(marks, network.interface.outputs), fields=True)
     if not tensors(template):
         raise NetslimError("The model returns no tensor, so there is nothing to export.")
     places = [name_of(at) for at, leaf in pytree.tree_flatten_with_path(template)[0] if leaf is not None]

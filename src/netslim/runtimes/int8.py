@@ -8,6 +8,7 @@ from pathlib import Path
 from netslim.calls import Inputs, tensors
 from netslim.data import Source
 from netslim.errors import NetslimError, brief
+from netslim.files import raise_if_full
 from netslim.runtimes.calibration import Recipe
 from netslim.runtimes.runner import leaves
 from netslim.runtimes.silence import silenced
@@ -61,14 +62,15 @@ def to_int8(
         try:
             with silenced():
                 runtime.backend.quantize(source, draft, Recipe(feeds, kept, notes.get("ranges", {}), dynamic))
-        except (NetslimError, OSError):
-            raise
+            runner = open_file(draft)
         except Exception as error:  # quantizers raise anything
+            raise_if_full(error, draft)
+            if isinstance(error, NetslimError):
+                raise
             raise NetslimError(
                 f"{path.name} was not written: {runtime.name} cannot quantize the model: {brief(error)}. "
                 "Export it in float, or choose another format."
             ) from error
-        runner = open_file(draft)
         # The format holds log-probabilities down to -16 only, where they have stopped mattering.
         floors = [-255 / 16 if (p.scale, p.zero_point) == (1 / 16, 127) else None for p in runner.outputs]
         wanted = ([x if f is None else x.clip(f) for x, f in zip(xs, floors, strict=True)] for xs in expected)

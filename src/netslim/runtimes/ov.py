@@ -10,6 +10,7 @@ from typing import Any
 import openvino
 
 from netslim.errors import require
+from netslim.files import raise_if_full
 from netslim.runtimes import ort
 from netslim.runtimes.calibration import Recipe
 from netslim.runtimes.flat import Flat
@@ -31,9 +32,14 @@ def compiled(model: Any, threads: int | None) -> Any:
 
 def _through_onnx(write_onnx: Callable[[Flat, Path], None], flat: Flat, path: Path) -> None:
     """OpenVINO's converter reads ONNX in a fraction of the time that it takes over PyTorch."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_onnx(flat, Path(folder, "model.onnx"))
-        model = openvino.convert_model(Path(folder, "model.onnx"))
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        between = Path(folder, "model.onnx")
+        try:
+            write_onnx(flat, between)
+        except Exception as error:
+            raise_if_full(error, between)
+            raise
+        model = openvino.convert_model(between)
         for ports, names in ((model.inputs, flat.inputs), (model.outputs, flat.outputs)):
             for port, name in zip(ports, names, strict=True):
                 port.get_tensor().set_names({name})

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from netslim.calls import Inputs, arguments
 from netslim.errors import NetslimError, brief
 from netslim.graph.sizes import evaluate
+from netslim.stored import check_version
 
 FORMAT = 1
 METADATA_KEY = "netslim"
@@ -73,9 +74,8 @@ def array_of(value: Tensor | np.ndarray) -> np.ndarray:
 
 def read_versioned(text: str | bytes | Literal[False] | None, path: Path) -> dict[str, Any]:
     """What netslim noted in or beside a file. Files from other tools have nothing."""
-    notes = json.loads(text) if text else {}
-    if notes.get("format", FORMAT) > FORMAT:
-        raise NetslimError(f"{path} has format {notes['format']}, from a newer netslim. Upgrade netslim.")
+    notes = json.loads(text) if isinstance(text, str | bytes) else {}
+    check_version(notes.get("format", FORMAT), FORMAT, path)
     return notes
 
 
@@ -103,6 +103,10 @@ class Runner(abc.ABC):
     def files(self) -> list[Path]:
         """The files that the runtime reads."""
         return [self.path]
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {port.name: port.shape for port in self.inputs}
 
     @property
     def size(self) -> int:

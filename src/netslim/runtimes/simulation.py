@@ -9,7 +9,13 @@ from torch import Tensor, fx, nn
 from netslim.calls import Inputs, call, evaluating, move_to, seeded, tensors
 from netslim.data import as_source
 from netslim.graph import Network
-from netslim.runtimes.calibration import CONVOLUTIONS, WEIGHT_LIMIT, Observer, rounded_weight, weighted_layers
+from netslim.runtimes.calibration import (
+    INT8_CONVOLUTIONS,
+    WEIGHT_LIMIT,
+    Observer,
+    rounded_weight,
+    weighted_layers,
+)
 from netslim.runtimes.int8 import calibration_batches
 from netslim.runtimes.runner import array_of
 from netslim.runtimes.verify import agreement
@@ -72,6 +78,6 @@ def rank_layers(network: Network, batches: Sequence[Inputs]) -> list[str]:
         feeders[node] = {name: None for source in node.all_input_nodes for name in feeders[source]}
         if node.op == "call_module" and (name := str(node.target)) in layers:
             of_layer[name] = feeders[node]
-            feeders[node] = {name: None} if isinstance(layers[name], CONVOLUTIONS) else {}
+            feeders[node] = {name: None} if isinstance(layers[name], INT8_CONVOLUTIONS) else {}
     worst = _sensitivity(network, batches[:1])
     return list(dict.fromkeys(name for layer in worst for name in (layer, *of_layer.get(layer, ()))))

@@ -13,6 +13,7 @@ from netslim.files import PathLike
 from netslim.runtimes.calibration import WEIGHT_LIMIT, Recipe
 from netslim.runtimes.flat import Flat
 from netslim.runtimes.runner import Runner, read_versioned
+from netslim.stored import checksum
 
 
 class Backend(Protocol):
@@ -82,11 +83,11 @@ def open_file(path: PathLike, threads: int | None = None) -> Runner:
     runtime = runtime_of(path)
     if not path.is_file():
         raise NetslimError(f"{path} does not exist. Check the path.")
-    backend = runtime.backend
+    backend, record = runtime.backend, _checked_record(path)
     try:
         runner = backend.File(path, threads or torch.get_num_threads())
-        if runner.notes and record_path(path).is_file():
-            runner.preprocessing = _recorded_preprocessing(runner)
+        if runner.notes:
+            runner.preprocessing = _for_runner(record.get("preprocessing") or {}, runner)
     except NetslimError:
         raise
     except Exception as error:  # each runtime has its own exception classes
@@ -96,9 +97,32 @@ def open_file(path: PathLike, threads: int | None = None) -> Runner:
     return runner
 
 
-def _recorded_preprocessing(runner: Runner) -> dict[str, Any]:
+def file_checksum(path: Path) -> int:
+    """Of an exported file, with the weights that OpenVINO keeps beside it."""
+    parts = [path, path.with_suffix(".bin")] if path.suffix.lower() == ".xml" else [path]
+    return checksum(part.read_bytes() for part in parts)
+
+
+def _checked_record(path: Path) -> dict[str, Any]:
+    """No runtime notices a damaged weight, and some crash on a damaged graph. So the record comes first."""
+    beside = record_path(path)
+    try:
+        record = read_versioned(beside.is_file() and beside.read_bytes(), beside)
+        intact = "crc32" not in record or record["crc32"] == file_checksum(path)
+    except (AttributeError, OSError, RecursionError, TypeError, ValueError) as error:
+        raise NetslimError(
+            f"Cannot read {path} with its record {beside.name}: {brief(error)}. Export or copy both again."
+        ) from error
+    if not intact:
+        raise NetslimError(
+            f"{path} is cut off, damaged or changed: its checksum is not the one in {beside.name}. Export or "
+            'copy it again; or, if you edited it, remove "crc32" from that record.'
+        )
+    return record
+
+
+def _for_runner(found: dict[str, Any], runner: Runner) -> dict[str, Any]:
     """The record speaks of the file and its folder; a runner is called like the model, from anywhere."""
-    found = read_versioned(record_path(runner.path).read_text(), runner.path).get("preprocessing") or {}
     if "tokenizer" in found and (folder := runner.path.absolute().parent / found["tokenizer"]).is_dir():
         found["tokenizer"] = str(folder)
     if "layout" in found and runner.notes.get("channels_last"):

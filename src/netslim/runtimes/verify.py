@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from netslim.errors import NetslimError, brief
+from netslim.files import raise_if_full
 from netslim.graph.sizes import evaluate
-from netslim.graph.verify import Mismatch, compare, run
+from netslim.graph.verify import Mismatch, compare, noisy, run
 from netslim.runtimes.flat import Flat
 from netslim.runtimes.runner import Runner
 from netslim.runtimes.silence import silenced
@@ -36,6 +37,7 @@ def convert(flat: Flat, runtime: Runtime, path: Path, locate: bool = True) -> No
         except Exception as error:  # converters raise anything
             if isinstance(error.__cause__, ImportError) and isinstance(error, NetslimError):
                 raise  # a missing extra, which names its own remedy
+            raise_if_full(error, path)
             failure = error
             continue
         if failed is None:
@@ -58,22 +60,16 @@ def convert(flat: Flat, runtime: Runtime, path: Path, locate: bool = True) -> No
 def _trials(flat: Flat) -> Iterator[tuple[tuple[Tensor, ...], Sequence[Tensor]]]:
     """Inputs with PyTorch's outputs: the example, and a noisy one with every free axis at another size."""
     yield flat.example, run(flat.module, flat.example)
-    generator = torch.Generator().manual_seed(0)
-    noisy = [
-        x + torch.randn(x.shape, generator=generator) * (float(x.std(correction=0)) or 1) / 2
-        if x.is_floating_point()
-        else x
-        for x in flat.example
-    ]
+    shaken = noisy(flat.example)
     sizes = {
-        name: x.shape[axis] for x, axes in zip(noisy, flat.axes, strict=True) for axis, name in axes.items()
+        name: x.shape[axis] for x, axes in zip(shaken, flat.axes, strict=True) for axis, name in axes.items()
     }
     changes = (lambda n: n + 1 + n // 4, lambda n: n + 32, lambda n: 2 * n, lambda n: n - 1, lambda n: n)
     for change in changes:
         new = {name: 1 + (size == 1) if name == "batch" else change(size) for name, size in sizes.items()}
         if any(evaluate(condition, new) is False for condition in flat.notes["conditions"]):
             continue
-        inputs = tuple(_resized(x, axes, new) for x, axes in zip(noisy, flat.axes, strict=True))
+        inputs = tuple(_resized(x, axes, new) for x, axes in zip(shaken, flat.axes, strict=True))
         try:
             outputs = run(flat.module, inputs)
         except (RuntimeError, IndexError):  # the model itself has no use for this size

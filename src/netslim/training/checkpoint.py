@@ -15,6 +15,7 @@ from netslim.calls import tensors
 from netslim.data import Source
 from netslim.errors import NetslimError, brief
 from netslim.files import PathLike, atomic
+from netslim.stored import check_torch_archive, check_version
 from netslim.training.recipe import Recipe
 
 FORMAT, VERSION = "netslim-checkpoint", 1
@@ -84,13 +85,13 @@ def load(path: PathLike, identity: dict[str, Any]) -> dict[str, Any] | None:
     if not Path(path).exists():
         return None
     try:
+        check_torch_archive(Path(path))
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail anywhere in the unpickler
         raise NetslimError(f"Cannot read {path} as a checkpoint: {brief(error)}. {_REMEDY}") from error
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise NetslimError(f"{path} is not a netslim training checkpoint. {_REMEDY}")
-    if state["version"] > VERSION:
-        raise NetslimError(f"{path} has format version {state['version']}, too new for us. Upgrade netslim.")
+    check_version(state["version"], VERSION, path)
     for name in sorted(identity.keys() | state["identity"].keys()):
         if (now := identity.get(name)) != (then := state["identity"].get(name)):
             raise NetslimError(f"{path} is from another run: its {name} was {then!r}, not {now!r}. {_REMEDY}")

@@ -32,7 +32,7 @@ def load_keras(model: Any) -> KerasModel:
             return translate(described)
     except NetslimError as error:
         raise NetslimError(f"{place}: {error}") from error
-    except (*reading.DAMAGE, NotImplementedError) as error:
+    except Exception as error:  # HDF5 and a damaged configuration can raise anything
         raise NetslimError(
             f"{place} cannot be read as a Keras model ({type(error).__name__}: {brief(error)}). "
             'If it is cut off, copy it again; or save it anew with model.save("model.keras").'

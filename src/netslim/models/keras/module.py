@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,17 @@ from torch.utils import _pytree as pytree
 from netslim.errors import NetslimError
 
 Shape = tuple[int | None, ...]
+MAX_VALUES = 2**28
+"""The most values that one sample may have at any layer. An 8K image has a third of that."""
+
+
+def allowed(sizes: list[int]) -> list[int]:
+    """`sizes`, which a file only claims, unless a tensor of them would be too large to make."""
+    if math.prod(sizes) > MAX_VALUES:
+        raise NetslimError(
+            f"it claims tensors of {math.prod(sizes):,} values, over the limit of {MAX_VALUES:,}."
+        )
+    return sizes
 
 
 class KerasModel(nn.Module):
@@ -82,7 +94,7 @@ class Builder:
         self.model.input_shapes = shapes
         self.fixed = all(None not in shape[1:] for shape in shapes.values())
         self.inputs = [
-            Value(slot, torch.zeros(1, *(size or 256 for size in shape[1:])), False)
+            Value(slot, torch.zeros(1, *allowed([size or 256 for size in shape[1:]])), False)
             for slot, shape in enumerate(shapes.values())
         ]
         self.scope: tuple[str, ...] = ()

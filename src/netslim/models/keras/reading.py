@@ -7,7 +7,6 @@ import json
 import re
 import sys
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,9 @@ from typing import Any
 import numpy as np
 
 from netslim.errors import NetslimError, require
+from netslim.stored import limit, limit_archive
 
 MODELS = ("Functional", "Model", "Pipeline", "Sequential")
-DAMAGE = (
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-"""What reading a damaged or foreign file raises."""
 
 _WEIGHTS_ONLY = (
     "it holds weights but no architecture. Build the model in Keras, call load_weights, and then pass the "
@@ -93,8 +81,9 @@ def read_file(path: Path) -> Layer:
     h5py = require("h5py", "keras")
     if h5py.is_hdf5(path):  # Keras 2 wrote HDF5 under either suffix
         with h5py.File(path) as file:
-            return _read_hdf5(_self_contained(file))
+            return _read_hdf5(_self_contained(file, path))
     with zipfile.ZipFile(path) as archive:
+        limit_archive(archive, path)
         if "config.json" not in archive.namelist():
             raise NetslimError(_WEIGHTS_ONLY)
         version = int(json.loads(archive.read("metadata.json"))["keras_version"][0])
@@ -105,22 +94,24 @@ def read_file(path: Path) -> Layer:
                 'no code. Save it again with model.save("model.keras").'
             )
         with h5py.File(io.BytesIO(archive.read("model.weights.h5"))) as file:
-            arrays = _arrays(_self_contained(file))
+            arrays = _arrays(_self_contained(file, path))
     _fill_by_class(model, arrays, "", {})
     return model
 
 
-def _self_contained(file: Any) -> Any:
-    """HDF5 can point at other files on the disk, which would then leak into the weights."""
-    h5py = require("h5py", "keras")
+def _self_contained(file: Any, path: Path) -> Any:
+    """HDF5 can point at other files, which would leak into the weights, and claim arrays that it lacks."""
+    h5py, sizes = require("h5py", "keras"), []
 
     def check(name: str, link: Any) -> str | None:
         item = None if isinstance(link, h5py.ExternalLink) else file[name]
         outside = item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual))
+        sizes.append(getattr(item, "nbytes", 0))
         return name if outside else None
 
     if found := file.visititems_links(check):
         raise NetslimError(f"{found} points outside the file, which is not read. Save the model again.")
+    limit(sum(sizes), path)
     return file
 
 

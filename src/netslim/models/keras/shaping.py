@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from netslim.models.keras import functions
 from netslim.models.keras.activations import ACTIVATIONS, activated
-from netslim.models.keras.module import Builder, Value
+from netslim.models.keras.module import Builder, Value, allowed
 from netslim.models.keras.reading import Layer
 from netslim.models.keras.settings import Unsupported, per_axis, plain, planes, refuse, sized, translates
 
@@ -29,7 +29,11 @@ _ARITHMETIC = {
 def _border(b: Builder, layer: Layer, x: Value) -> Value:
     crops = layer.kind.startswith("Cropping")
     sides = np.reshape(plain(layer.config["cropping" if crops else "padding"]), (-1, 2)).tolist()
-    return b.call(functions.crop if crops else functions.pad, planes(b, layer, x), sides=sides)
+    x = planes(b, layer, x)
+    allowed(
+        [x.sample.shape[1], *(size + sum(pair) for size, pair in zip(x.sample.shape[2:], sides, strict=True))]
+    )
+    return b.call(functions.crop if crops else functions.pad, x, sides=sides)
 
 
 def _interpolation(layer: Layer, nearest: str) -> str:
@@ -42,6 +46,7 @@ def _interpolation(layer: Layer, nearest: str) -> str:
 @translates(r"UpSampling[123]D")
 def _upsample(b: Builder, layer: Layer, x: Value) -> Value:
     factors = tuple(map(float, per_axis(layer, "size", x)))
+    allowed([x.sample.numel(), *map(int, factors)])
     return b.call(
         F.interpolate, planes(b, layer, x), scale_factor=factors, mode=_interpolation(layer, "nearest")
     )
@@ -51,6 +56,7 @@ def _upsample(b: Builder, layer: Layer, x: Value) -> Value:
 def _resize(b: Builder, layer: Layer, x: Value) -> Value:
     refuse(layer, "pad_to_aspect_ratio")
     config, mode = layer.config, _interpolation(layer, "nearest-exact")
+    allowed([config["height"], config["width"], 4])
     options = {"keep_aspect": config.get("crop_to_aspect_ratio"), "mode": mode}
     options["antialias"] = bool(config.get("antialias")) and mode == "bilinear"
     return b.call(functions.resize, planes(b, layer, x), size=(config["height"], config["width"]), **options)
@@ -59,6 +65,7 @@ def _resize(b: Builder, layer: Layer, x: Value) -> Value:
 @translates("CenterCrop")
 def _centre_crop(b: Builder, layer: Layer, x: Value) -> Value:
     size = layer.config["height"], layer.config["width"]
+    allowed([*size, 4])
     return b.call(functions.centre_crop_or_resize, planes(b, layer, x), size=size)
 
 
@@ -161,6 +168,7 @@ def _permute(b: Builder, layer: Layer, x: Value) -> Value:
 
 @translates("RepeatVector")
 def _repeat(b: Builder, layer: Layer, x: Value) -> Value:
+    allowed([x.sample.numel(), layer.config["n"]])
     return b.call(functions.repeat, x, count=layer.config["n"])
 
 

@@ -1,0 +1,117 @@
+"""Kills, a full disk, read-only places and simultaneous runs: no result is lost, and none is half written."""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import netslim
+from netslim import NetslimError, files
+
+CODE = """
+from torch import nn
+
+def net():
+    return nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 32), nn.ReLU(), nn.Linear(32, 2))
+"""
+MODEL = "net.py:net"
+TRAIN = f"train {MODEL} --data data.npz --epochs 2"
+PRUNE = f"prune {MODEL} --data data.npz --amount 0.25"
+EXPORT = f"export {MODEL} --int8 data.npz"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    inputs = np.random.randn(200, 8).astype("f4")
+    np.savez(tmp_path / "data.npz", x=inputs, y=(inputs[:, 0] > 0).astype(int))
+    (tmp_path / "net.py").write_text(CODE)
+    (tmp_path / "out").mkdir()
+    return tmp_path
+
+
+def results(folder):
+    return {path.name: path.read_bytes() for path in (folder / "out").glob("[!.]*") if path.is_file()}
+
+
+def with_earlier(folder, *names):
+    for name in names:
+        (folder / "out" / name).write_text("an earlier result")
+    return results(folder)
+
+
+@pytest.mark.parametrize(("events", "count"), [(["open"], 1), (["open"], 6), (["os.rename"], 1)])
+def test_a_kill_while_writing_leaves_the_earlier_file(folder, start, finish, events, count):
+    earlier = with_earlier(folder, "m.onnx", "m.onnx.json")
+    assert finish(start("killed", folder, f"{EXPORT} --out out/m.onnx", events, count)) == -signal.SIGKILL
+    assert results(folder) == earlier
+
+
+@pytest.mark.parametrize("words", [TRAIN, PRUNE, EXPORT])
+def test_two_runs_on_one_folder_and_kills_at_random_moments(folder, start, finish, words):
+    began = time.monotonic()
+    assert [finish(run) for run in [start("succeeds", folder, f"{words} --out out") for _ in range(2)]] == [
+        0,
+        0,
+    ]
+    seconds, earlier = (time.monotonic() - began) / 2, results(folder)
+    assert len([name for name in earlier if not name.endswith(".json")]) == 2
+    for _ in range(2):
+        run = start("succeeds", folder, f"{words} --out out")
+        run.join(seconds * random.uniform(0.3, 1))
+        run.kill()
+        run.join()
+    assert results(folder).items() >= earlier.items()
+    for name in results(folder):
+        assert name.endswith(".json") or netslim.load(folder / "out" / name)(torch.ones(1, 8)).shape == (1, 2)
+
+
+def test_a_full_disk_is_named_and_costs_nothing(folder, start, finish):
+    names = ["m.onnx", "m.xml", "m.pt2", "m.safetensors"]
+    earlier = with_earlier(folder, "m.bin", *names)
+    commands = [f"export {MODEL} --example 1,8 --out out/{name}" for name in names[:3]]
+    commands += [f"{TRAIN} --out out/m.safetensors", f"{TRAIN} --checkpoint out/run.pt --out out"]
+    assert finish(start("with_full_disk", folder, commands, 30_000)) == 0
+    assert results(folder) == earlier
+    assert not list((folder / "out").glob(".netslim-*"))
+
+
+def test_read_only_places_are_refused(folder, start, finish):
+    earlier = with_earlier(folder, "m.onnx")
+    (folder / "out/m.onnx").chmod(0o444)
+    (folder / "locked").mkdir(0o555)
+    (folder / "out").chmod(0o777)
+    folder.chmod(0o755)
+    commands = ["export lenet5 --out out/m.onnx", "export lenet5 --out locked/new/m.onnx"]
+    commands += [f"{verb} lenet5 --data data.npz --out locked" for verb in ("train", "prune --amount 0.5")]
+    assert finish(start("without_permission", folder, commands)) == 0
+    assert results(folder) == earlier
+
+
+def test_openvino_does_not_write_over_the_users_weights(tmp_path):
+    torch.save({}, tmp_path / "model.bin")
+    with pytest.raises(NetslimError, match=r"in place of model\.bin"):
+        netslim.export(torch.nn.Linear(2, 2), torch.ones(1, 2), tmp_path / "model.xml")
+
+
+def test_companions_move_together_and_old_drafts_are_cleared(tmp_path):
+    for name, age in ((".netslim-old", 10**6), (".netslim-live", 0)):
+        (tmp_path / name).mkdir()
+        os.utime(tmp_path / name, (time.time() - age,) * 2)
+
+    def write(text, fails):
+        with files.atomic(tmp_path / "m") as draft:
+            draft.with_name("words").mkdir()
+            for file in (draft, draft.parent / "words/list"):
+                file.write_text(text)
+            if fails:
+                raise KeyboardInterrupt
+
+    write("first", fails=False)
+    with pytest.raises(KeyboardInterrupt):
+        write("second", fails=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".netslim-live", "m", "words"]
+    assert (tmp_path / "m").read_text() == (tmp_path / "words/list").read_text() == "first"
