@@ -17,6 +17,8 @@ from netslim.errors import NetslimError
 
 LAST = "<last>"
 """In place of a layer's name: the last feature map or sequence, or else what the last linear layer reads."""
+INPUT = ":input"
+"""After a layer's name: what it reads, such as a residual sum, which is no layer's output."""
 
 
 @contextlib.contextmanager
@@ -34,6 +36,8 @@ def tapped(model: Any, names: Sequence[str], role: str) -> Iterator[list[Tensor]
         for index, name in enumerate(names):
             if name in layers:
                 stack.enter_context(layers[name].register_forward_hook(functools.partial(keep, index)))
+            elif (reader := layers.get(name.removesuffix(INPUT))) is not None:
+                stack.enter_context(reader.register_forward_pre_hook(functools.partial(keep, index)))
             elif name != LAST:
                 close = ", ".join(difflib.get_close_matches(name, layers, cutoff=0.0))
                 raise NetslimError(f"features=: the {role} has no layer {name!r}. The closest are {close}.")

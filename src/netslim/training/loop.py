@@ -49,12 +49,12 @@ class Run:
         strict = self.rates.new and objective.regularises
         if objective.smoothing is None:
             objective.smoothing = 0.1 if strict else 0.0
-        if recipe.weight_decay is None and recipe.optimizer == "adamw":
+        if recipe.weight_decay is None and recipe.optimizer in ("adamw", "muon"):
             recipe = dataclasses.replace(recipe, weight_decay=0.1 if strict else 0.01)
         precision = recipe.precision or pick_precision(model, objective.task.classifies)
         self.history = History(device=str(self.device), precision=precision)
         self.feed = Feed(objective.source, model, recipe, ranks, objective.like)
-        self.optimizer = make_optimizer(model, objective.helpers, self.rates, recipe)
+        self.optimizer = make_optimizer(model, objective.helpers, self.rates, recipe, objective.inputs)
         self.schedule = Schedule(self.optimizer, recipe)
         self.forward = forward_of(model, recipe.output, context)
         self.done, self.fraction = 0, 0.0  # steps of this epoch; share of the run

@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from netslim.calls import Inputs
 from netslim.errors import NetslimError
+from netslim.graph.cost import count_macs
 from netslim.training.adam import LeanAdamW
+from netslim.training.muon import Muon, affordable
 from netslim.training.rates import Rates
 from netslim.training.recipe import Recipe
 
@@ -23,14 +26,16 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def make_optimizer(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe) -> Optimizer:
+def make_optimizer(
+    model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe, example: Inputs
+) -> Optimizer:
     """The recipe's optimizer for the model, and for the `helpers` that its loss trains beside it."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise NetslimError("The model has no parameter that requires a gradient. Call requires_grad_().")
     choice = recipe.optimizer
     if isinstance(choice, str):
-        return _builtin(model, helpers, rates, recipe)
+        return _builtin(model, helpers, rates, recipe, example)
     if isinstance(choice, type):
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
         choice = functools.partial(choice, **{k: v for k, v in settings.items() if v is not None})
@@ -44,7 +49,9 @@ def make_optimizer(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: R
     return optimizer
 
 
-def _builtin(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe) -> Optimizer:
+def _builtin(
+    model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe, example: Inputs
+) -> Optimizer:
     sgd = recipe.optimizer == "sgd"
     rate = recipe.lr or (sgd and (0.03 if rates.new else 0.001))
     parameters = {p: rates.adam[name] for name, p in model.named_parameters() if p.requires_grad}
@@ -60,9 +67,12 @@ def _builtin(model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe)
     if sgd:
         return torch.optim.SGD(listed, momentum=recipe.momentum, fused=fused and not _has_sparse(model))
     betas = (min(recipe.momentum, 0.999), 0.99)
+    if fused and recipe.optimizer == "muon":
+        step_macs = 3 * count_macs(model, example) * recipe.batch_size * recipe.accumulate
+        return cast(Optimizer, Muon(listed, betas, affordable(model, step_macs)))
     if fused and (recipe.optimizer == "adamw" or not decay):
         return cast(Optimizer, LeanAdamW(listed, betas))
-    return (torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam)(
+    return (torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW)(
         listed, betas=betas, fused=fused
     )
 

@@ -30,7 +30,7 @@ Metric = str | Callable[[Tensor, Tensor], Tensor | float]
 METRICS = ("top1", "top5", "loss")
 AUGMENTATIONS = ("crop", "flip", "mixup")
 _CHOICES = {
-    "optimizer": ("adamw", "adam", "sgd"),
+    "optimizer": ("adamw", "adam", "sgd", "muon"),
     "schedule": ("linear", "cosine", "constant"),
     "precision": ("float32", "bfloat16"),
     "on_interrupt": ("return", "raise"),

@@ -24,7 +24,7 @@ _MOST_GRAPHS = 32
 
 def can_replay(recipe: Recipe, device: torch.device, ranks: Ranks) -> bool:
     """A replay runs no Python, which callbacks and unknown optimizers need."""
-    plain = isinstance(recipe.optimizer, str) and not (recipe.callbacks or recipe.compile)
+    plain = recipe.optimizer in ("adamw", "adam", "sgd") and not (recipe.callbacks or recipe.compile)
     return recipe.cuda_graphs and device.type == "cuda" and plain and ranks.count == recipe.accumulate == 1
 
 
