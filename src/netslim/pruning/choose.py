@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from netslim.graph.cost import LayerCost
+from netslim.pruning.forms import Form
 from netslim.pruning.survey import Curve, Survey
 
 Cost = Callable[[LayerCost, int, int], float]
@@ -24,6 +26,7 @@ class Choice:
     kept: float = 1.0
     """The share of the cost that is left. It is above the target only if that cannot be met."""
     error: float = 0.0
+    forms: dict[str, Form] = dataclasses.field(default_factory=dict)
 
 
 def unit_step(curve: Curve, multiple: int) -> int:
@@ -60,6 +63,38 @@ def choose(
     return plan.choice(full)
 
 
+def least_within(survey: Survey, cost: Cost, error: float, multiple: int, block_bias: float) -> float:
+    """About the least share of `cost` that can be kept with at most this predicted error."""
+    plan, low, high, kept = _Plan(survey, cost, multiple, block_bias), -40.0, 40.0, 1.0
+    full = plan.total()
+    for _ in range(14 if full > 0 else 0):
+        middle = (low + high) / 2
+        plan.settle(math.exp(middle) / full)
+        if (choice := plan.choice(full)).error <= error:
+            low, kept = middle, choice.kept
+        else:
+            high = middle
+    return kept
+
+
+def savings(survey: Survey, cost: Cost, choice: Choice, multiple: int) -> dict[str, float]:
+    """The factor by which each kind of change in `choice` lowers the cost, if they are made in turn."""
+    plan, factors = _Plan(survey, cost, multiple, 1.0), dict[str, float]()
+
+    def make(kind: str, change: Callable[..., None], *args: Any) -> None:
+        before = plan.total()
+        change(*args)
+        factors[kind] = factors.get(kind, 1.0) * before / max(plan.total(), 1e-30)
+
+    for block in choice.dropped:
+        make("blocks", plan.switch, block, True)
+    for group, width in choice.widths.items():
+        make(survey.curves[group].group.kind, plan.pick, group, plan.options[group].index(width))
+    for name, form in choice.forms.items():
+        make(form.kind, plan.reform, name, form)
+    return {kind: factor for kind, factor in factors.items() if factor != 1}
+
+
 def least_share(survey: Survey, multiple: int) -> float:
     """The share of the MACs left when everything is as small as it may be."""
     plan = _Plan(survey, LayerCost.macs_at, multiple, 1.0)
@@ -72,11 +107,18 @@ def least_share(survey: Survey, multiple: int) -> float:
 
 
 class _Plan:
-    """A width for each group and a switch for each block, improved one at a time."""
+    """A width for each group, a switch for each block and a form for each layer, improved one at a time."""
 
     def __init__(self, survey: Survey, cost: Cost, multiple: int, block_bias: float) -> None:
         self.layers = survey.costs
-        self.price = functools.cache(lambda name, inputs, outputs: cost(survey.costs[name], inputs, outputs))
+        self.offers = {name: [None, *forms] for name, forms in survey.forms.items()}
+
+        @functools.cache
+        def price(name: str, form: Form | None, inputs: int, outputs: int) -> float:
+            plain = survey.costs[name], inputs, outputs
+            return sum(cost(*layer) for layer in (form.layers(*plain) if form else [plain]))
+
+        self.price = price
         self.options: dict[str, list[int]] = {}
         self.errors: dict[str, np.ndarray] = {}
         self.cuts: dict[str, dict[str, np.ndarray]] = {}  # group, layer: [option, (inputs, outputs) removed]
@@ -111,9 +153,10 @@ class _Plan:
         self.widths = {name: np.array([layer.inputs, layer.outputs]) for name, layer in self.layers.items()}
         self.dropped: set[str] = set()
         self.gone: set[str] = set()
+        self.forms: dict[str, Form | None] = {}
 
     def cost(self, layers: set[str]) -> float:
-        return sum(self.price(name, *self.widths[name].tolist()) for name in layers)
+        return sum(self.price(name, self.forms.get(name), *self.widths[name].tolist()) for name in layers)
 
     def total(self) -> float:
         return self.cost(self.layers.keys() - self.gone)
@@ -124,7 +167,7 @@ class _Plan:
         for name, cut in self.cuts[group].items():
             if name not in self.gone:
                 total += [
-                    self.price(name, *pair)
+                    self.price(name, self.forms.get(name), *pair)
                     for pair in (self.widths[name] + cut[self.picked[group]] - cut).tolist()
                 ]
         return total
@@ -138,6 +181,20 @@ class _Plan:
         (self.dropped.add if drop else self.dropped.discard)(block)
         self.gone = set().union(*(self.members[name] for name in self.dropped))
 
+    def reform(self, name: str, form: Form | None) -> None:
+        self.forms[name] = form
+
+    def reforms(self, name: str) -> list[tuple[float, float, Form | None]]:
+        """Each form of a layer, as (error added, cost saved, the form)."""
+        widths, now, error = self.widths[name].tolist(), self.cost({name}), self.form_errors({name})
+        return [
+            ((form.error if form else 0) - error, now - self.price(name, form, *widths), form)
+            for form in self.offers[name]
+        ]
+
+    def form_errors(self, layers: Iterable[str]) -> float:
+        return sum(form.error for name in layers if (form := self.forms.get(name)))
+
     def active(self) -> list[str]:
         idle = {group for block in self.dropped for group in self.inner[block]}
         return [group for group in self.options if group not in idle]
@@ -145,19 +202,22 @@ class _Plan:
     def saving(self, block: str) -> tuple[float, float]:
         """The error added and the cost saved by dropping a block, against keeping it as it is now."""
         narrowed = sum(self.errors[group][self.picked[group]] for group in self.inner[block])
+        narrowed += self.form_errors(self.members[block])
         return self.block_errors[block] - narrowed, self.cost(self.members[block])
 
     def settle(self, multiplier: float) -> None:
         """Coordinate descent on error + multiplier x cost."""
         self.reset()
         for _ in range(4):
-            before = dict(self.picked), set(self.dropped)
+            before = dict(self.picked), set(self.dropped), dict(self.forms)
             for group in self.active():
                 self.pick(group, int(np.argmin(self.errors[group] + multiplier * self.costs(group))))
+            for name in self.offers.keys() - self.gone:
+                self.reform(name, min(self.reforms(name), key=lambda x: x[0] - multiplier * x[1])[2])
             for block in self.members:
                 added, saved = self.saving(block)
                 self.switch(block, added < multiplier * saved)
-            if before == (self.picked, self.dropped):
+            if before == (self.picked, self.dropped, self.forms):
                 break
 
     def moves(self) -> list[tuple[float, float, Callable[[], None]]]:
@@ -171,6 +231,8 @@ class _Plan:
         for block in self.members:
             (added, saved), sign = self.saving(block), -1 if block in self.dropped else 1
             found.append((sign * added, sign * saved, functools.partial(self.switch, block, sign > 0)))
+        for name in (name for name in self.offers if name not in self.gone):
+            found += [(a, b, functools.partial(self.reform, name, form)) for a, b, form in self.reforms(name)]
         return found
 
     def trim(self, budget: float) -> None:
@@ -191,4 +253,8 @@ class _Plan:
         error = sum(self.errors[group][self.picked[group]] for group in widths)
         error += sum(self.block_errors[block] for block in self.dropped)
         dropped = tuple(block for block in self.members if block in self.dropped)
-        return Choice(widths, dropped, self.total() / full if full else 1.0, float(error))
+        forms = {
+            name: form for name in self.offers if name not in self.gone and (form := self.forms.get(name))
+        }
+        error += self.form_errors(forms)
+        return Choice(widths, dropped, self.total() / full if full else 1.0, float(error), forms)

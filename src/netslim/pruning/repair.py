@@ -1,19 +1,21 @@
 """Carrying out a choice: zero what goes, repair what stays, and shrink."""
 
 import copy
+import functools
 from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, fx
 
 from netslim.graph import Network, shrink
+from netslim.graph.blocks import calls_by_layer
 from netslim.pruning.admm import Sparsifier
 from netslim.pruning.choose import Choice
 from netslim.pruning.criteria import weight_path
 from netslim.pruning.eliminate import removal
 from netslim.pruning.matrix import Matrix
 from netslim.pruning.moments import Regression, precise
-from netslim.pruning.refit import Refit
+from netslim.pruning.refit import Refit, Solver
 from netslim.pruning.survey import Survey
 
 
@@ -30,7 +32,11 @@ def apply(
     `effort` is the share of the samples used. `thorough` leaves a seventh less error for half as much time
     again, which is worth it when no training follows.
     """
-    return shrink(zeroed(survey, choice, effort=effort, thorough=thorough, update=update), survey.example)
+    small = shrink(zeroed(survey, choice, effort=effort, thorough=thorough, update=update), survey.example)
+    for name in calls_by_layer(small):
+        if name in choice.forms:
+            choice.forms[name].rewrite(small, name)
+    return small
 
 
 def removed_inputs(survey: Survey, choice: Choice) -> dict[str, Tensor]:
@@ -57,7 +63,10 @@ def zeroed(
 
     The weights named in `masked` keep their zeros.
     """
-    solvers = {name: _keeping_zeros for name in survey.costs if weight_path(name) in masked}
+    solvers: dict[str, Solver] = {
+        name: _keeping_zeros for name in survey.costs if weight_path(name) in masked
+    }
+    solvers |= {name: functools.partial(_taking_form, survey, choice, name) for name in choice.forms}
     pruned, refit, gone = copy.deepcopy(survey.network), survey.refit, removed_inputs(survey, choice)
     for name, mask in gone.items():
         matrix = Matrix(pruned.get_submodule(name))
@@ -77,7 +86,8 @@ def zeroed(
     if refit:
         idle = {node for block in dropped for node in block.nodes}
         layers = {
-            name: ~gone[name] if name in gone else None for name in _disturbed(survey, refit, gone, idle)
+            name: ~gone[name] if name in gone else None
+            for name in _disturbed(survey, refit, {*gone, *choice.forms}, idle)
         }
         batches = refit.calibration.batches[: max(round(effort * len(refit.calibration.batches)), 1)]
         refit.run(pruned, layers, batches, dropped=idle, solvers=solvers, thorough=thorough, update=update)
@@ -91,8 +101,21 @@ def _keeping_zeros(regression: Regression, old: Tensor) -> Callable[[Tensor], Te
     return lambda target: sparsifier.solve(target, lambda _: old != 0)[0]
 
 
-def _disturbed(survey: Survey, refit: Refit, gone: dict[str, Tensor], idle: set[str]) -> list[str]:
-    """The layers to refit: those that lose inputs, and those behind a change unless the user ignores them."""
+def _taking_form(
+    survey: Survey, choice: Choice, name: str, regression: Regression, _old: Tensor
+) -> Callable[[Tensor], Tensor]:
+    assert survey.refit
+    metric = survey.refit.calibration.metric(name)
+    for group, width in choice.widths.items():
+        curve = survey.curves[group]
+        if choice.forms[name].rank and name in curve.group.writers:  # spend no rank on outputs that go
+            scale = torch.where(curve.removed(curve.group.writers[name], width), 0.01, 1).to(metric)
+            metric = metric * scale * scale[:, None]
+    return choice.forms[name].fitter(regression.hessian, metric)
+
+
+def _disturbed(survey: Survey, refit: Refit, gone: set[str], idle: set[str]) -> list[str]:
+    """The layers to refit: those that lose weights, and those behind a change unless they are ignored."""
     changed: set[fx.Node] = set()
     layers = []
     for node in survey.network.graph.nodes:

@@ -13,15 +13,22 @@ from netslim.data import Source
 from netslim.graph import Group, Network, groups
 from netslim.graph.blocks import Block, blocks
 from netslim.graph.cost import LayerCost
+from netslim.graph.sizes import shape
 from netslim.pruning.calibration import Calibration, Effect
 from netslim.pruning.eliminate import Reader, eliminate, removal
+from netslim.pruning.forms import Form, losses, offered
+from netslim.pruning.matrix import MAX_FEATURES
 from netslim.pruning.moments import precise
 from netslim.pruning.refit import Refit
 from netslim.pruning.selection import Layers, Selection
 from netslim.training.heap import trimmed
 
 STRUCTURES = ("channels", "feedforward", "heads", "blocks")
+FORMS = ("ranks", "kernels")
+"""Further structures, which replace a layer by cheaper ones."""
+
 _PROBED_SHARES = (0.2, 0.5, 0.8)
+_WORTH_A_FORM = 0.01  # of the MACs or the parameters
 
 
 @dataclasses.dataclass
@@ -53,6 +60,7 @@ class Survey:
     """The parameters that did not train in the original."""
     refit: Refit | None = None
     """None when the order came from a criterion that does not repair."""
+    forms: dict[str, list[Form]] = dataclasses.field(default_factory=dict)
 
 
 def frozen(model: nn.Module) -> frozenset[str]:
@@ -131,8 +139,10 @@ def survey(
             group for group in narrowed if all(name in calibration.matrices for name in group.readers)
         ]
         last_use = {name: group for group in narrowed for name in group.readers}
-        calibration.gather(last_use, last_use)
         refit, curves, changes = Refit(calibration), [], []
+        kinds = _kinds_of_forms(refit, structures, selection)
+        calibration.gather({*last_use, *kinds}, {*last_use, *kinds})
+        weighed, form_changes = _weigh(refit, kinds, last_use)
         solved: dict[str, tuple[Tensor, Tensor]] = {}
         for group in trimmed(narrowed):
             for name in group.readers.keys() - solved.keys():
@@ -145,12 +155,18 @@ def survey(
                 if refit.sequential(name):
                     del calibration.moments[name]
         drops = [{block.last: _dropping(network.get_submodule(block.last))} for block in residual]
-        errors = iter(calibration.probe(changes + drops))
+        errors = iter(calibration.probe(form_changes + changes + drops))
+    forms: dict[str, list[Form]] = {}
+    for name, kind, lost in weighed:
+        scale = next(errors) / max(lost[0], 1e-300)
+        forms.setdefault(name, []).extend(
+            dataclasses.replace(form, error=scale * x) for form, x in zip(kind, lost, strict=True)
+        )
     for curve in curves:
         counts = _probed(curve.group)
         scales = [next(errors) / max(float(curve.errors[count]), 1e-300) for count in counts]
-        scale = torch.from_numpy(np.interp(np.arange(len(curve.errors)), counts, scales))
-        curve.errors = (curve.errors * scale).cummax(0).values
+        by_count = torch.from_numpy(np.interp(np.arange(len(curve.errors)), counts, scales))
+        curve.errors = (curve.errors * by_count).cummax(0).values
     return Survey(
         calibration.model,  # type: ignore[arg-type]
         calibration.example,
@@ -161,7 +177,36 @@ def survey(
         {block.name: next(errors) for block in residual},
         frozen(network),
         refit,
+        forms,
     )
+
+
+def _kinds_of_forms(
+    refit: Refit, structures: Collection[str], selection: Selection
+) -> dict[str, list[list[Form]]]:
+    costs, kinds = refit.calibration.costs, {}
+    totals = {key: sum(getattr(cost, key) for cost in costs.values()) for key in ("macs", "parameters")}
+    for name, matrix in refit.calibration.matrices.items():
+        large = any(getattr(costs[name], key) > _WORTH_A_FORM * total for key, total in totals.items())
+        if large and name in selection and refit.sequential(name) and matrix.outputs <= MAX_FEATURES:
+            kinds[name] = offered(matrix, shape(refit.calls[name][0].all_input_nodes[0]), structures)
+    return {name: found for name, found in kinds.items() if found}
+
+
+def _weigh(
+    refit: Refit, kinds: dict[str, list[list[Form]]], readers: Collection[str]
+) -> tuple[list[tuple[str, list[Form], list[float]]], list[dict[str, Effect]]]:
+    """For each layer and kind of form: what each form loses in the layer, and a change to probe."""
+    calibration, weighed, changes = refit.calibration, [], []
+    for name in trimmed([name for name in kinds if name in calibration.reached]):
+        regression, weight = refit.regression(name), precise(calibration.matrices[name].weight())
+        for kind in kinds[name]:
+            lost, change = losses(kind, weight, regression.hessian, calibration.metric(name))
+            weighed.append((name, kind, lost))
+            changes.append({name: calibration.effect(name, change, regression.x_mean)})
+        if name not in readers:
+            del calibration.moments[name]
+    return weighed, changes
 
 
 def _probed(group: Group) -> Sequence[int]:
