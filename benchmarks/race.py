@@ -40,7 +40,7 @@ def ours(task, out, seed):
         resume=False,
     )
     print(result)
-    return result.path, [str(step) for step in result.steps]
+    return result.path, [f"{kind} {factor:.2f}x" for kind, factor in result.steps.items()]
 
 
 def entry_of(args, name, side):
@@ -55,10 +55,15 @@ def run(args, name, side):
     path, log = rival(task, entry.parent) if side == "rival" else ours(task, entry.parent, args.seed)
     found = {"minutes": (time.monotonic() - began) / 60, "file": path.name, "log": log}
     found["GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    found["top1"] = netslim.evaluate(path, task.test).top1
-    if side == "rival":
-        found["dense"] = netslim.evaluate(entry.with_name("dense-float.onnx"), task.test).top1
     entry.write_text(json.dumps(found, indent=1))
+
+
+def accuracy(file, task):
+    """At the deployment's batch size, on which a transformer's int8 ranges depend. Kept beside the file."""
+    kept = file.with_name(f"{file.name}.top1")
+    if not kept.exists():
+        kept.write_text(str(netslim.evaluate(file, task.test, batch_size=batch_size(task.example)).top1))
+    return float(kept.read_text())
 
 
 def compare(args, name):
@@ -67,9 +72,12 @@ def compare(args, name):
     found = {side: json.loads(entry.read_text()) for side, entry in entries.items()}
     files = {side: entry.with_name(found[side]["file"]) for side, entry in entries.items()}
     files["dense"] = entries["rival"].with_name("dense-float.onnx")
-    times = netslim.benchmark(files, TASKS[name](args.data, args.work).example, seconds=5)
-    print(f"\n{name}: dense {found['rival']['dense']:.2f}%\n{times}")
+    task = TASKS[name](args.data, args.work)
+    times = netslim.benchmark(files, task.example, seconds=5)
+    top1 = {side: accuracy(file, task) for side, file in files.items()}
+    print(f"\n{name}: dense {top1['dense']:.2f}%\n{times}")
     for side, facts in found.items():
+        facts["top1"] = top1[side]
         print(
             f"{side}: {facts['file']}, {facts['top1']:.2f}%, {facts['minutes']:.1f} min, {facts['GB']:.1f} GB"
         )

@@ -55,7 +55,7 @@ def rival(task, out):
         for form in sorted(("float", "int8"), key=lambda form: times[form].ms):
             if files[form] == best:
                 break
-            mark = exam.mark(predict(netslim.load(files[form]), task.validation))
+            mark = exam.mark(predict(netslim.load(files[form]), task.validation, batch_size=size))
             log.append(
                 f"{name} {form}: {times[form].ms:.3g} ms, drop {mark.drop:.2f}, bound {mark.bound:.2f}"
             )

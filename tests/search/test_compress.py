@@ -2,6 +2,10 @@
 
 import copy
 import json
+import math
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -38,11 +42,15 @@ def accuracy(path, inputs, labels):
     return 100 * np.mean(outputs.argmax(1) == labels.numpy())
 
 
+def smallest(model, out, **options):
+    options = {"max_drop": 3, "objective": "size", "out": out} | options
+    return netslim.compress(model, samples(2000, 0), samples(2000, 1), **options)
+
+
 @pytest.fixture(scope="module")
 def run(model, tmp_path_factory):
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    options = {"max_drop": 3, "minutes": 0.3, "objective": "size", "out": tmp_path_factory.mktemp("out")}
-    result = netslim.compress(model, samples(2000, 0), samples(2000, 1), **options)
+    result = smallest(model, tmp_path_factory.mktemp("out"), minutes=0.3)
     assert torch.equal(random, torch.get_rng_state()) and model.training
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     return result
@@ -56,18 +64,85 @@ def test_the_file_is_smaller_and_holds_the_budget_on_new_data(model, run):
 
 
 def test_the_folder_holds_the_file_a_trainable_model_and_the_record(run):
-    assert sorted(file.name for file in run.path.parent.iterdir()) == [
-        "model.onnx",
-        "model.onnx.json",
-        "model.pt2",
-    ]
+    ends = ["finalists", "html", "onnx", "onnx.json", "pt2"]
+    assert sorted(file.name for file in run.path.parent.iterdir()) == [f"model.{end}" for end in ends]
     loaded, inputs = netslim.load(run.trainable_path), samples(5, 3)[0]
     torch.testing.assert_close(loaded(inputs), run.model.cpu()(inputs))
     assert sum(p.numel() for p in loaded.parameters() if p.requires_grad) == run.after.parameters
     record = json.loads(run.record_path.read_text())["compress"]
-    assert record["samples"] == {"training": 2000, "selection": 600, "confirmation": 1400}
+    assert record["samples"] == {"training": 2000, "selection": 500, "confirmation": 1500}
     assert len(record["candidates"]) == len(run.candidates)
     assert all(word in str(run) for word in ("Accuracy", "Latency", "Size", "Parameters", "MACs"))
+
+
+def test_the_gains_of_the_moves_multiply_to_the_measured_one(run):
+    assert math.prod(run.steps.values()) == pytest.approx(run.before.bytes / run.after.bytes)
+    assert min(run.steps.values()) > 0 and run.steps.keys() - {"int8"}
+
+
+def test_the_finalists_hold_the_budget_and_are_ranked_without_netslim(model, run, tmp_path):
+    folder, test = shutil.copytree(run.finalists, tmp_path / "elsewhere"), samples(4000, 2)
+    files = sorted(folder.glob("*.onnx"))
+    assert len(files) > 1 and run.path.read_bytes() in [file.read_bytes() for file in files]
+    assert min(accuracy(file, *test) for file in files) >= netslim.evaluate(model, test).top1 - 3
+    bare = "import runpy, sys; sys.modules.update(netslim=None, torch=None)\n"
+    bare += "runpy.run_path(sys.argv.pop(), run_name='__main__')"
+    lines = subprocess.check_output([sys.executable, "-c", bare, folder / "rank.py"], text=True).splitlines()
+    rows = [line.split() for line in lines[3:-1]]
+    assert sorted(row[0] for row in rows) == [file.name for file in files] and run.cpu in lines[1]
+    assert [float(row[1]) for row in rows] == sorted(float(row[1]) for row in rows)
+    assert lines[-1].endswith(rows[0][0])
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_rerun_goes_on_from_the_earlier_answer(model, run, tmp_path, finished):
+    out = shutil.copytree(run.path.parent, tmp_path / "out")
+    record = json.loads((out / "model.onnx.json").read_text())
+    record["compress"]["job"]["finished"] = finished
+    (out / "model.onnx.json").write_text(json.dumps(record))
+    again = smallest(model, out, minutes=1e-4)
+    assert again.path.name == ("model-2.onnx" if finished else "model.onnx")
+    assert again.path.read_bytes() == (out / "model.onnx").read_bytes() == run.path.read_bytes()
+    assert len(again.candidates) == len(run.candidates) and again.after.drop == run.after.drop
+    inputs = samples(5, 3)[0]
+    for network in (again.model.cpu(), netslim.load(again.trainable_path)):
+        torch.testing.assert_close(network(inputs), run.model.cpu()(inputs))
+
+
+@pytest.mark.parametrize("change", [{"max_drop": 0.1}, {"resume": False}, {"seed": 1}, "cut off"])
+def test_another_job_or_a_damaged_answer_starts_afresh(model, run, tmp_path, change):
+    out = shutil.copytree(run.path.parent, tmp_path / "out")
+    if change == "cut off":
+        (out / "model.pt2").write_bytes(run.trainable_path.read_bytes()[:-9])
+    again = smallest(model, out, minutes=1e-4, **{} if change == "cut off" else change)
+    assert again.path.name == "model-2.onnx" and again.after is again.before
+
+
+def test_under_a_limit_the_file_fits_and_uses_most_of_the_room(model, tmp_path):
+    result = smallest(model, tmp_path, max_bytes=15_000, minutes=0.25)
+    assert 9_000 < result.path.stat().st_size <= 15_000 and "max_bytes=15000" in str(result)
+    assert accuracy(result.path, *samples(4000, 2)) > 90
+
+
+def test_a_limit_that_the_original_meets_costs_nothing(model, tmp_path):
+    result = smallest(model, tmp_path, max_ms=1000, minutes=5)
+    assert result.after.parameters == result.before.parameters and result.after.drop < 0.5
+
+
+def test_an_impossible_limit_is_an_error_and_leaves_no_file(model, tmp_path):
+    with pytest.raises(NetslimError, match="No file met max_bytes=100: the nearest had"):
+        smallest(model, tmp_path, max_bytes=100, minutes=0.05)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_datas_own_validation_split_is_used_and_never_its_test_split(model, tmp_path):
+    for split, held_out in (("val", 200), ("test", 90)):
+        arrays = dict(zip(["x_train", "y_train"], samples(300, 0), strict=True))
+        arrays |= zip([f"x_{split}", f"y_{split}"], samples(200, 1), strict=True)
+        np.savez(tmp_path / "data.npz", **arrays)
+        result = netslim.compress(model, tmp_path / "data.npz", minutes=1e-4, out=tmp_path / split)
+        assert result.samples["selection"] + result.samples["confirmation"] == held_out
+        assert result.held_out_of_training == (split == "test")
 
 
 def test_with_no_time_the_answer_is_the_original_and_earlier_results_stay(model, tmp_path):
@@ -123,6 +198,9 @@ X, Y = samples(300, 0)
         ((X, Y), {"batch_size": 0}, "batch_size"),
         ((X, Y), {"target": "tensorrt"}, "not a runtime"),
         ((X, Y), {"objective": "speed"}, "objective"),
+        ((X, Y), {"max_ms": 0}, "max_ms"),
+        ((X, Y), {"max_ram": 1000}, "only for .tflite"),
+        ((X, Y), {"example": torch.zeros(1, 3, 8, 8)}, "fails on example="),
         ((X, Y), {"ignore": ["nothing"]}, "no layer"),
     ],
 )

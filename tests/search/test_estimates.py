@@ -9,8 +9,8 @@ from torch.nn.functional import one_hot
 
 from netslim.data import as_source
 from netslim.graph.cost import LayerCost
+from netslim.search.costs import Latency
 from netslim.search.exam import Exam
-from netslim.search.latency import Latency
 
 
 def answers(right, labels):
@@ -42,6 +42,34 @@ def test_few_samples_confirm_nothing_even_if_no_answer_changed():
     assert paired(60, 0, 0)[0].bound > 1 > paired(6000, 0, 0)[0].bound
 
 
+def scores(leads):
+    return torch.stack([leads, -leads], 1) / 2
+
+
+def test_the_smooth_drop_follows_the_true_one_with_less_noise():
+    found = []
+    for _ in range(30):
+        odds = 4 * torch.randn(1500)  # calibrated, by construction
+        labels = (torch.rand(1500) > odds.sigmoid()).long()
+        exam = Exam(as_source((torch.zeros(1500, 1), labels)), scores(odds), None)
+        mark = exam.mark(3 * scores(odds + torch.randn(1500)))
+        found.append((mark.drop, mark.smooth))
+    hard, smooth = torch.tensor(found).T
+    assert smooth.mean() == pytest.approx(hard.mean(), rel=0.25) and smooth.std() < 0.7 * hard.std()
+
+
+def test_memorised_samples_do_not_hide_a_drop():
+    new, noise = 9 + 5 * torch.randn(6000), 2.5 * torch.randn(6000)
+    memorised = torch.maximum(new, 7 + torch.randn(6000))  # training has pushed the hard samples over
+    source = as_source((torch.zeros(6000, 1), torch.zeros(6000, dtype=torch.long)))
+
+    def bound(leads, seen):
+        return Exam(source, scores(leads), None, seen).mark(scores(leads + noise)).bound
+
+    assert bound(memorised, seen=False) < 1 < bound(new, seen=False) < bound(memorised, seen=True)
+    assert bound(new, seen=True) == bound(new, seen=False)
+
+
 def test_the_latency_model_learns_that_time_goes_on_outputs_and_not_on_macs():
     def layer(inputs, outputs):
         return LayerCost(
@@ -56,7 +84,7 @@ def test_the_latency_model_learns_that_time_goes_on_outputs_and_not_on_macs():
             (outputs, 32, 32),
         )
 
-    latency = Latency(batch_size=1)
+    latency = Latency(1, "float")
     for widths in np.random.default_rng(0).choice([16, 32, 64, 128], (8, 2)).tolist():
         latency.observe([layer(*widths)], 0.01 * widths[1])
     dense = layer(64, 64)

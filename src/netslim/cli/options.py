@@ -111,11 +111,20 @@ COMPRESS = [
     VALIDATION,
     O("--max-drop POINTS", "the accuracy that you can spare (1)", float),
     O("--minutes X", "the time to search for (10)", float),
+    O("--max-ms X", "instead of a budget: the most accurate file that takes at most this long", float),
+    O("--max-bytes SIZE", "likewise for its size, such as 20KiB", v.size_in_bytes),
+    O("--max-ram SIZE", "likewise for a .tflite file's working memory", v.size_in_bytes),
     O("--target NAME", "onnxruntime, openvino or litert"),
     O("--objective NAME", "latency or size"),
     O("--batch-size N", "the batch that the file will run with (1)", int),
     THREADS,
+    O(
+        "--example SHAPE|DATA",
+        "inputs of the deployment's size, to time files on (from the data)",
+        v.shape_or_data,
+    ),
     O("--out FOLDER", "where the results go (netslim-out)"),
+    O("--no-resume", "start afresh, even if a run of the same job left an answer there"),
     *(IGNORE, METRIC, OUTPUT, TRANSFORM, SEED, DEVICE, QUIET),
 ]
 DISTILL = [

@@ -77,3 +77,10 @@ def features(word: str) -> bool | list[str] | dict[str, str]:
     if "=" in word:
         return {ours: theirs for ours, _, theirs in (pair.partition("=") for pair in names(word))}
     return value if isinstance(value := literal(word), bool) else names(word)
+
+
+def size_in_bytes(text: str) -> int:
+    """As in 20000, 20kB or 1.5MiB."""
+    if not (found := re.fullmatch(r"([\d.]+) *(?:([kmg])(i?))?b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Give one such as 20000, 20kB or 1.5MiB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " "))

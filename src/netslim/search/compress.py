@@ -1,23 +1,28 @@
 """`compress`: from a trained network to the fastest verified file within an accuracy budget."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from netslim import graph, runtimes
-from netslim.calls import Output, seeded
+from netslim.calls import Inputs, Output, seeded
 from netslim.data import record_of
+from netslim.errors import NetslimError
 from netslim.files import PathLike
 from netslim.pruning.selection import Layers, Selection
 from netslim.runtimes.targets import record_path
-from netslim.search import job
+from netslim.search import finalists, job
+from netslim.search.bench import Bench
 from netslim.search.contest import Contest
 from netslim.search.deadline import Deadline, OutOfTime
-from netslim.search.descent import Descent
-from netslim.search.folder import claimed
-from netslim.search.result import Result
+from netslim.search.descent import descend
+from netslim.search.folder import claimed, find_earlier
+from netslim.search.result import LIMITS, Result
+from netslim.search.rounds import Rounds
+from netslim.search.squeeze import squeeze
 from netslim.training import Metric, pick_device
 from netslim.training.devices import Device
 
@@ -34,6 +39,11 @@ def compress(
     out: PathLike = "netslim-out",
     *,
     threads: int = 1,
+    max_ms: float | None = None,
+    max_bytes: int | None = None,
+    max_ram: int | None = None,
+    example: Inputs | None = None,
+    resume: bool = True,
     metric: Metric | None = None,
     output: Output = None,
     ignore: Layers = None,
@@ -44,7 +54,8 @@ def compress(
 ) -> Result:
     """Prune, distil and quantize `model`, and return the best file that loses at most `max_drop` points.
 
-    There is always an answer, at worst the original in float. Ctrl-C ends the search with the best so far.
+    Within a budget there is always an answer, at worst the original in float.
+    Ctrl-C ends the search with the best so far.
 
     Args:
         data: To calibrate and train on. Without labels, the budget is on agreement with the original.
@@ -53,7 +64,11 @@ def compress(
         target: "onnxruntime", "openvino" or "litert", where every candidate is timed and scored.
         objective: "latency" or "size".
         batch_size, threads: Those of the deployment.
-        out: Gets the file, a trainable .pt2 and a JSON record, under a name that no earlier result has.
+        max_ms, max_bytes, max_ram: Limits. With any, the answer is the most accurate file within them, and
+            `max_drop` and `objective` do not apply. RAM is known for .tflite files only.
+        example: Inputs of the deployment's size, such as a sentence of a usual length, to time files on.
+        out: Gets the file, a trainable .pt2, a JSON record and the finalists. No finished result is replaced.
+        resume: Go on from the answer that a run of the same job left in `out`.
         ignore: Layers to leave unpruned, by name or type.
         device: Where to train. Files are always timed on the CPU.
 
@@ -66,6 +81,11 @@ def compress(
         minutes,
         runtimes.runtime_for(target),
         objective,
+        {
+            name: limit
+            for name, limit in zip(LIMITS, (max_ms, max_bytes, max_ram), strict=True)
+            if limit is not None
+        },
         batch_size,
         threads,
         metric,
@@ -74,27 +94,41 @@ def compress(
         seed,
         progress,
     )
-    deadline = Deadline(60 * minutes)
+    deadline, suffix = Deadline(60 * minutes, progress), options.runtime.suffix
     with seeded(seed):
         model = graph.copy_of(model).float().requires_grad_().to(pick_device(device))
         parts = job.read(model, data, validation, transform, options)
-        began = deadline.elapsed()
+        example = job.timed_on(model, parts.training, example, batch_size)
+        identity = job.identity(model, parts, example, options)
+        earlier = find_earlier(out, suffix, identity) if resume else None
         network = graph.capture(model, parts.training.example(2))
-        deadline.reserve = 1.2 * (deadline.elapsed() - began)  # saving a .pt2 traces the network again
-        exams = job.exams(network, parts.held_out, options, deadline)
-        with claimed(out, options.runtime.suffix) as folder:
-            contest = Contest(network, parts.training, exams, options, folder, deadline)
-            try:
-                with contextlib.suppress(OutOfTime, KeyboardInterrupt):
-                    Descent(contest).run()
-            finally:
-                result = _finish(contest, parts)
-    return result
+        exams = job.exams(network, parts, options, deadline, earlier.samples if earlier else None)
+        described = {"identity": identity, "samples": sum(len(exam.source) for exam in exams)}
+        with claimed(out, suffix, earlier, described) as folder:
+            bench = Bench(network, parts.training, example, options, folder.scratch, deadline)
+            contest, finished = Contest(bench, exams, folder), False
+            resumed = contest.begin(earlier)
+            with contextlib.suppress(KeyboardInterrupt):
+                with contextlib.suppress(OutOfTime):
+                    (squeeze if options.limits else descend)(Rounds(contest, resumed))
+                deadline.reserve, finished = 0.0, True
+                with contextlib.suppress(OutOfTime):
+                    contest.enter_twin()
+            return _finish(contest, parts, finished)
 
 
-def _finish(contest: Contest, parts: job.Data) -> Result:
-    best, options, path = contest.best, contest.options, contest.folder.path
-    graph.save(best.network, contest.example, path.with_suffix(".pt2"))
+def _finish(contest: Contest, parts: job.Data, finished: bool) -> Result:
+    best, bench, options, folder = contest.best, contest.bench, contest.options, contest.folder
+    if not contest.answered:
+        nearest = min(contest.candidates, key=options.excess)
+        name = next(name for name, field in LIMITS.items() if field == options.tightest(nearest))
+        raise NetslimError(
+            f"No file met {name}={options.limits[name]:g}: the nearest had "
+            f"{getattr(nearest, LIMITS[name]):g}. Raise the limit, or give more minutes."
+        )
+    if best.network is bench.dense.network:
+        graph.save(best.network, bench.example, folder.trainable)
+    kept = contest.finalists or [best]
     sources = {
         "training": parts.training,
         "selection": contest.selection.source,
@@ -102,24 +136,43 @@ def _finish(contest: Contest, parts: job.Data) -> Result:
     }
     result = Result(
         model=best.network.eval(),
-        path=path,
-        trainable_path=path.with_suffix(".pt2"),
-        record_path=record_path(path),
-        before=contest.dense.candidate,
+        path=folder.path,
+        trainable_path=folder.trainable,
+        record_path=record_path(folder.path),
+        before=bench.dense.candidate,
         after=best.candidate,
         metric=contest.confirmation.name,
         max_drop=options.max_drop,
+        limits=options.limits,
         samples={use: len(source) for use, source in sources.items()},
         held_out_of_training=parts.shared,
+        memorised=contest.confirmation.handicap > 0,
         target=options.runtime.name,
         objective=options.objective,
         batch_size=options.batch_size,
         threads=options.threads,
         cpu=runtimes.cpu_name(),
-        seconds=contest.deadline.elapsed(),
         preprocessing=record_of(best.network),
         candidates=contest.candidates,
+        steps=_steps(contest),
+        finalists=finalists.write(
+            folder.path.with_suffix(".finalists"), kept, contest.candidates, bench.example, options.threads
+        ),
         evidence=contest.evidence(),
+        seconds=contest.deadline.elapsed(),
     )
-    contest.folder.publish(best.runner.path, result.to_dict())
+    folder.close(result.to_dict(), finished)
     return result
+
+
+def _steps(contest: Contest) -> dict[str, float]:
+    """The measured gain, divided among the moves as predicted. Int8 gets what it gains on the original."""
+    best, dense, cost = contest.best.candidate, contest.bench.dense.candidate, contest.options.cost
+    steps = {}
+    if best.precision == "int8":
+        first = next(x for x in contest.candidates if x.precision == "int8") if best.moves else best
+        floats = (x for x in contest.candidates if x.precision == "float" and x.moves == first.moves)
+        steps["int8"] = cost(next(floats, dense)) / cost(first)
+    rest, predicted = cost(dense) / cost(best) / steps.get("int8", 1), math.prod(best.moves.values())
+    power = math.log(rest) / math.log(predicted) if predicted > 1 else 0
+    return {kind: factor**power for kind, factor in best.moves.items()} | steps

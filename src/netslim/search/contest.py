@@ -1,36 +1,23 @@
-"""Exporting networks, timing and scoring the files, and keeping the best one that holds the budget."""
+"""Scoring files, and keeping the best one that meets the request."""
 
 import dataclasses
-import itertools
-import time
-from pathlib import Path
 from typing import Any
 
-from netslim import runtimes
-from netslim.calls import Inputs
-from netslim.data import Source
-from netslim.display import say, size_text
-from netslim.errors import NetslimError
+from torch import Tensor
+
+from netslim import graph, runtimes
+from netslim.display import size_text
 from netslim.graph import Network
-from netslim.graph.cost import LayerCost, layer_costs
-from netslim.runtimes import Runner
-from netslim.search.deadline import Deadline
+from netslim.search.bench import PRECISIONS, Bench, Entry
 from netslim.search.exam import Exam, Mark
-from netslim.search.folder import Folder
-from netslim.search.job import Options
-from netslim.search.latency import Latency
-from netslim.search.result import Candidate, Evidence, Precision
+from netslim.search.folder import Earlier, Folder
+from netslim.search.result import ACCEPTED, Candidate, Evidence, Precision
 from netslim.training import predict
 
 _GAIN = 0.99  # a new answer must cost less than this share of the old one; less is timing noise
-_CLOSER = 0.92  # of a rejected file's divergence
-
-
-@dataclasses.dataclass
-class Entry:
-    network: Network
-    runner: Runner
-    candidate: Candidate
+_CLOSER = 0.94  # of a rejected file's divergence
+_HOPELESS = 1.5  # a precision that cost this many times the other's is not exported again
+_FINALISTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,167 +30,238 @@ class Outcome:
 
 
 class Contest:
-    """It starts with the original in float, so there is always an answer."""
+    """It starts with the original in float, so within a budget there is always an answer."""
 
-    def __init__(
-        self,
-        original: Network,
-        training: Source,
-        exams: tuple[Exam, Exam],
-        options: Options,
-        folder: Folder,
-        deadline: Deadline,
-    ) -> None:
-        self.training, self.options, self.folder, self.deadline = training, options, folder, deadline
+    def __init__(self, bench: Bench, exams: tuple[Exam, Exam], folder: Folder) -> None:
+        self.bench, self.folder = bench, folder
+        self.options, self.deadline = bench.options, bench.deadline
         self.selection, self.confirmation = exams
-        self.example: Inputs = training.example(options.batch_size)
-        self.latency = {precision: Latency(options.batch_size) for precision in ("float", "int8")}
+        self.best = dense = bench.dense
+        self.finalists: list[Entry] = []
+        """The latest files that were confirmed, the best one last."""
+        self.candidates: list[Candidate] = []
         self.precision: Precision = "float"
         """The form that has been the better one lately, which the search plans for."""
-        self.candidates: list[Candidate] = []
-        self._numbers = itertools.count()
-        self._quantizing = 0.0  # seconds that it took last time
+        self._outputs = self.confirmation.reference
+        self._mark = self.selection.mark(self.selection.reference)  # both of the best file
         self._rejected: Mark | None = None  # at selection, of the last file that failed its confirmation
-        runner = self._export(original)
-        ms = runtimes.benchmark(runner, self.example, options.threads, 0.3)["model"].ms
-        layers = list(layer_costs(original, self.example).values())
-        candidate = self._candidate("the original", "float", ms, runner, layers)
-        candidate.score, candidate.verdict = self.confirmation.score, "accepted"
-        candidate.selection_drop = candidate.drop = candidate.drop_error = 0.0
-        self.latency["float"].observe(layers, ms)
-        self.dense = self.best = Entry(original, runner, candidate)
-        self._note(candidate)
-        self.folder.publish(runner.path, {"after": dataclasses.asdict(candidate)})
+        self._hopeless: Precision | None = None
+        self._confirming = 0.0  # seconds that it took last time
+        dense.candidate.score = self.confirmation.score
+        dense.candidate.selection_drop = dense.candidate.drop = dense.candidate.drop_error = 0.0
+        dense.candidate.verdict = ACCEPTED if self.answered else "over the limit"
+        self._note(dense.candidate)
 
-    def cost(self, candidate: Candidate) -> float:
-        return candidate.ms if self.options.objective == "latency" else candidate.bytes
+    @property
+    def answered(self) -> bool:
+        return self.options.excess(self.best.candidate) <= 1
 
-    def enter(self, network: Network, made_by: str) -> Outcome | None:
-        """Try the network in each precision, the better one first, until one is accepted."""
-        outcomes: list[Outcome] = []
-        for entry in sorted(self._timed(network, made_by), key=lambda entry: self.cost(entry.candidate)):
-            improves = self.cost(entry.candidate) < _GAIN * self.cost(self.best.candidate)
-            if (improves or not outcomes) and not any(outcome.accepted for outcome in outcomes):
-                outcomes.append(self._judge(entry, improves))
-                # Once the drop is measured, a slower form helps only if int8 itself was the harm.
-                if len(outcomes) == 1 or outcomes[1].mark.divergence < outcomes[0].mark.divergence / 2:
-                    self.precision, result = entry.candidate.precision, outcomes[-1]
+    @property
+    def twin_seconds(self) -> float:
+        return 1.5 * self._confirming if self.options.cost_name == "ms" else 0.0
+
+    def begin(self, earlier: Earlier | None) -> Outcome | None:
+        """Publish the first answer: an earlier run's, timed again on this machine, or else the original."""
+        if earlier is None or earlier.best == earlier.candidates[0]:
+            self._publish()
+            return None
+        bench, dense, old = self.bench, self.bench.dense, earlier.best
+        network = dense.network
+        if earlier.trainable:
+            network = graph.load(earlier.trainable).to(next(network.parameters()).device)
+        runner = runtimes.open_file(
+            runtimes.copy_export(earlier.path, bench.new_path()), self.options.threads
+        )
+        (entry,) = bench.timed(network, old.made_by, {old.precision: runner})
+        scale = dense.candidate.ms / earlier.candidates[0].ms
+        self.candidates += [
+            dataclasses.replace(x, ms=x.ms * scale) for x in earlier.candidates[1:] if x != old
+        ]
+        entry.candidate = dataclasses.replace(old, ms=entry.candidate.ms)
+        self.precision, mark = old.precision, self.selection.mark(self._answers(self.selection, entry, False))
+        self.deadline.say(f"Resuming from {earlier.path}.")
+        if self.options.excess(entry.candidate) > 1:  # on a slower machine
+            entry.candidate.verdict = "over the limit"
             self._note(entry.candidate)
-        self._sweep()
-        return result if outcomes else None
+            return None
+        self._accept(entry, mark, self._answers(self.confirmation, entry, False))
+        return Outcome(self.options.cost(entry.candidate), mark, True)
 
-    def probe(self, network: Network) -> None:
-        """Time a network that is no candidate, to learn what its layers cost."""
-        self._timed(network, "probe", only=self.precision)
-        self._sweep()
+    def enter(self, network: Network, made_by: str, moves: dict[str, float]) -> Outcome | None:
+        """Try the network in each precision, the cheaper one first, until one is accepted."""
+        exact = moves.keys() <= {"positions"}
+        skipped = "float" if exact else self._hopeless
+        entries = self._made(network, made_by, moves, [x for x in PRECISIONS if x != skipped])
+        if not entries and skipped and network is not self.bench.dense.network:
+            entries = self._made(network, made_by, moves, [skipped])
+        if not entries:
+            return None
+        outcome, cheap = self._judge(entries[0]), entries[0].candidate
+        self._plan_for(cheap, self.bench.dense.candidate if exact else entries[-1].candidate)
+        if (
+            outcome.accepted is False
+            and cheap.precision == "int8"
+            and self._rounding_harmed(network, outcome.mark)
+        ):
+            outcome = self._round_less(entries[0]) or outcome
+            if not (outcome.accepted or entries[1:] or exact):
+                entries += self._made(network, made_by, moves, ["float"])
+        for other in entries[1:]:
+            if not outcome.accepted and self._improves(other.candidate):
+                second = self._judge(other)
+                outcome = second if second.accepted or self.precision == "float" else outcome
+            else:
+                self._note(other.candidate)
+        self.bench.keep_only(self.finalists)
+        return outcome
+
+    def _made(
+        self, network: Network, made_by: str, moves: dict[str, float], precisions: list[Precision]
+    ) -> list[Entry]:
+        entries = self.bench.made(network, made_by, precisions)
+        for entry in entries:
+            entry.candidate.moves = moves
+        return sorted(entries, key=lambda entry: self.options.cost(entry.candidate))
+
+    def _plan_for(self, *forms: Candidate) -> None:
+        """Plan for the cheaper precision. Where exports take long, give up on one that is far behind."""
+        cheap, dear = sorted(forms, key=self.options.cost)
+        if not self.bench.careful:
+            self.precision = cheap.precision
+        far = self.options.cost(dear) > _HOPELESS * self.options.cost(cheap)
+        if far and max(self.bench.seconds.values()) > 1 and not self.bench.careful:
+            self._hopeless = dear.precision
+
+    def _rounding_harmed(self, network: Network, mark: Mark) -> bool:
+        """Whether int8 spends much of the budget, and the network in float is far closer to the original."""
+        if self.options.limits or mark.smooth - mark.smooth_error < self.options.max_drop / 2:
+            return False
+        return self.measure(network).divergence < mark.divergence / 2
+
+    def _round_less(self, entry: Entry) -> Outcome | None:
+        """Try int8 with the most sensitive layers in float, once. Unless that passes, plan for float."""
+        tried, self.bench.careful = self.bench.careful, True
+        self.precision, self._hopeless = "float", None
+        if tried or self.options.runtime.full_integer:
+            return None
+        title = f"{entry.candidate.made_by}, sensitive layers in float"
+        for mixed in self._made(entry.network, title, entry.candidate.moves, ["int8"]):
+            if (outcome := self._judge(mixed)).accepted:
+                self.precision = "int8"
+                return outcome
+        return None
+
+    def measure(self, network: Network) -> Mark:
+        """The network in PyTorch, on the selection samples."""
+        with self.deadline.enforced():
+            return self.selection.mark(predict(network, self.selection.source, self.options.output))
+
+    def enter_twin(self) -> None:
+        """The best network in the other precision, which may be the faster one on another CPU."""
+        best = self.best.candidate
+        if self.best is self.bench.dense or self.options.cost_name != "ms":
+            return
+        for twin in self.bench.made(
+            self.best.network, best.made_by, [x for x in PRECISIONS if x != best.precision]
+        ):
+            final, _ = self._confirm(twin)
+            holds = bool(self.options.limits) or final.bound <= self.options.max_drop
+            twin.candidate.verdict = "a finalist" if holds else "not confirmed within the budget"
+            self.finalists[-1:-1] = [twin] * holds
+            self._note(twin.candidate)
 
     def evidence(self) -> Evidence:
-        exam = self.confirmation
-        after = (
-            exam.reference
-            if self.best is self.dense
-            else predict(self.best.runner, exam.source, self.options.output)
-        )
-        shares = []
-        for entry in (self.dense, self.best):
-            cost, layers = self.latency[entry.candidate.precision], layer_costs(entry.network, self.example)
-            costs = {name: cost(x, x.inputs, x.outputs) for name, x in layers.items() if x.inputs}
-            shares.append({name: entry.candidate.ms * x / sum(costs.values()) for name, x in costs.items()})
+        exam, bench = self.confirmation, self.bench
         return Evidence(
-            self.dense.network,
-            self.example,
+            bench.dense.network,
+            bench.example,
             exam.source,
             exam.labels,
             exam.reference,
-            after,
+            self._outputs,
             exam.task.classifies,
-            (shares[0], shares[1]),
+            (bench.layer_ms(bench.dense), bench.layer_ms(self.best)),
         )
 
-    def _timed(self, network: Network, made_by: str, only: Precision | None = None) -> list[Entry]:
-        runners: dict[Precision, Runner] = {}
-        if only != "int8" and network is not self.dense.network:
-            runners["float"] = self._export(network)
-        if only != "float" and (quantized := self._quantize(network, rough=bool(only))):
-            runners["int8"] = quantized
-        if not runners:
-            return []
-        # Beside the best file so far, whose time is known, so that the machine's drift cancels.
-        seconds = min(max(0.004 * self.deadline.seconds, 0.2), 1.5) / (3 if only else 1)
-        timings = runtimes.benchmark(
-            {"best": self.best.runner, **runners}, self.example, self.options.threads, seconds
-        )
-        layers = list(layer_costs(network, self.example).values())
-        entries = []
-        for precision, runner in runners.items():
-            ms = self.best.candidate.ms / timings[precision].ratio
-            self.latency[precision].observe(layers, ms)
-            entries.append(Entry(network, runner, self._candidate(made_by, precision, ms, runner, layers)))
-        return entries
+    def _improves(self, candidate: Candidate) -> bool:
+        """Whether the file would be the new answer, if it scored well enough."""
+        if self.options.limits:
+            return self.options.excess(candidate) <= 1
+        return self.options.cost(candidate) < _GAIN * self.options.cost(self.best.candidate)
 
-    def _judge(self, entry: Entry, improves: bool) -> Outcome:
-        candidate, budget = entry.candidate, self.options.max_drop
-        mark = self._mark(self.selection, entry.runner)
+    def _judge(self, entry: Entry) -> Outcome:
+        candidate, limited = entry.candidate, bool(self.options.limits)
+        mark = self.selection.mark(self._answers(self.selection, entry))
         candidate.selection_drop, accepted = mark.drop, None
-        if mark.drop - mark.error > budget:
+        if limited and not self._improves(candidate):
+            candidate.verdict = "over the limit"
+        elif limited and self.answered and mark.smooth >= self._mark.smooth:
+            candidate.verdict, accepted = "no more accurate than the best so far", False
+        elif not limited and mark.smooth - mark.smooth_error > self.options.max_drop:
             candidate.verdict, accepted = "over budget", False
-        elif improves and not self._beats_rejected(mark):
+        elif self._improves(candidate) and not self._beats_rejected(mark):
             candidate.verdict, accepted = "no closer to the original than a rejected file", False
-        elif improves:
-            final = self._mark(self.confirmation, entry.runner)
-            candidate.score, candidate.drop, candidate.drop_error = final.score, final.drop, final.error
-            accepted = final.bound <= budget
-            candidate.verdict = "accepted" if accepted else "not confirmed within the budget"
-            self._rejected = self._rejected if accepted else mark
-        if accepted:
-            self.best = entry
-            self.folder.publish(entry.runner.path, {"after": dataclasses.asdict(candidate)})
-        return Outcome(self.cost(candidate), mark, accepted)
+        elif self._improves(candidate):
+            final, outputs = self._confirm(entry)
+            if accepted := limited or final.bound <= self.options.max_drop:
+                self._accept(entry, mark, outputs)
+            else:
+                candidate.verdict, self._rejected = "not confirmed within the budget", mark
+        if not accepted:
+            self._note(candidate)
+        return Outcome(self.options.cost(candidate), mark, accepted)
 
     def _beats_rejected(self, mark: Mark) -> bool:
         """Whether a file is clearly unlike one that failed. Testing its likes would let one pass by luck."""
         other = self._rejected
-        return not other or mark.divergence < _CLOSER * other.divergence or mark.bound < other.drop
+        return (
+            not other
+            or mark.divergence < _CLOSER * other.divergence
+            or mark.smooth < other.smooth - mark.smooth_error / 2
+        )
 
-    def _mark(self, exam: Exam, runner: Runner) -> Mark:
-        wide = runtimes.open_file(runner.path)  # on all cores, unlike the deployment
+    def _confirm(self, entry: Entry) -> tuple[Mark, Tensor]:
+        began, outputs = self.deadline.elapsed(), self._answers(self.confirmation, entry)
+        self._confirming = self.deadline.elapsed() - began
+        mark, candidate = self.confirmation.mark(outputs), entry.candidate
+        candidate.score, candidate.drop, candidate.drop_error = mark.score, mark.drop, mark.error
+        return mark, outputs
+
+    def _accept(self, entry: Entry, mark: Mark, outputs: Tensor) -> None:
+        entry.candidate.verdict = ACCEPTED
+        self._note(entry.candidate)
+        self.best = self.bench.anchor = entry
+        self._mark, self._outputs = mark, outputs
+        # A network that was only trained further outdoes its earlier self on any CPU.
+        others = [
+            x
+            for x in self.finalists
+            if (x.candidate.macs, x.candidate.precision) != (entry.candidate.macs, entry.candidate.precision)
+        ]
+        self.finalists = [*others, entry][-_FINALISTS:]
+        self._publish()
+
+    def _publish(self) -> None:
+        if self.answered:
+            record = {"after": self.best.candidate, "candidates": self.candidates}
+            changed = self.best.network is not self.bench.dense.network
+            self.folder.publish(self.best, record, self.bench.example if changed else None)
+
+    def _answers(self, exam: Exam, entry: Entry, in_time: bool = True) -> Tensor:
+        wide = runtimes.open_file(entry.runner.path)  # on all cores, unlike the deployment
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            self.deadline.check()
+            if in_time:
+                self.deadline.check()
             return wide(*args, **kwargs)
 
-        return exam.mark(predict(run, exam.source, self.options.output))
-
-    def _path(self) -> Path:
-        return self.folder.scratch / f"{next(self._numbers)}{self.options.runtime.suffix}"
-
-    def _export(self, network: Network, **int8: Any) -> Runner:
-        size = self.options.batch_size
-        path = runtimes.export(network, self.example, self._path(), batch_size=size, progress=False, **int8)
-        return runtimes.open_file(path, self.options.threads)
-
-    def _quantize(self, network: Network, rough: bool) -> Runner | None:
-        """A `rough` file is only good for timing."""
-        self.deadline.check(self._quantizing)
-        began = time.monotonic()
-        try:
-            return self._export(
-                network, int8=self.training, **{"samples": 4, "keep_float": ()} if rough else {}
-            )
-        except NetslimError as error:
-            if isinstance(error.__cause__, OSError):
-                raise
-            if not rough:
-                self._say(f"No int8 form: {str(error).split(': ', 1)[-1]}")
-            return None
-        finally:
-            self._quantizing = self._quantizing if rough else time.monotonic() - began
-
-    def _candidate(
-        self, made_by: str, precision: Precision, ms: float, runner: Runner, layers: list[LayerCost]
-    ) -> Candidate:
-        parameters, macs = (sum(getattr(layer, key) for layer in layers) for key in ("parameters", "macs"))
-        return Candidate(made_by, precision, ms, runner.size, parameters, macs, runner.peak_ram)
+        # A transformer finds its int8 ranges anew for each batch, so the batch must be the deployment's.
+        size = (
+            self.options.batch_size
+            if wide.notes.get("dynamic_int8") and entry.candidate.precision == "int8"
+            else None
+        )
+        return predict(run, exam.source, self.options.output, batch_size=size)
 
     def _note(self, candidate: Candidate) -> None:
         candidate.seconds = self.deadline.elapsed()
@@ -214,16 +272,6 @@ class Contest:
             size_text(candidate.bytes),
             *([] if drop is None else [f"drop {drop:.2f}"]),
         ]
-        self._say(f"{candidate.made_by}, {candidate.precision}: {', '.join(facts)}: {candidate.verdict}")
-
-    def _say(self, line: str) -> None:
-        if self.options.progress:
-            minutes, seconds = divmod(round(self.deadline.elapsed()), 60)
-            say(f"[{minutes}:{seconds:02}] {line}")
-
-    def _sweep(self) -> None:
-        """Delete the files that lost, which can be hundreds of megabytes each."""
-        kept = {entry.runner.path.stem for entry in (self.dense, self.best)}
-        for file in self.folder.scratch.iterdir():
-            if file.is_file() and file.name.partition(".")[0] not in kept:
-                file.unlink()
+        self.deadline.say(
+            f"{candidate.made_by}, {candidate.precision}: {', '.join(facts)}: {candidate.verdict}"
+        )

@@ -1,4 +1,4 @@
-"""The search's time limit."""
+"""The search's clock: its time limit, and the time on each line of progress."""
 
 import contextlib
 import time
@@ -7,13 +7,16 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from netslim.display import say
+
 
 class OutOfTime(BaseException):
     """Like Ctrl-C, it passes through the handlers that turn errors into messages."""
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, progress: bool = False) -> None:
+        self.progress = progress
         self.began = time.monotonic()
         self.seconds = seconds
         self.reserve = 0.0
@@ -29,6 +32,11 @@ class Deadline:
         """Stop the search unless there is time for work of this length. Work may end 4% late."""
         if self.left() + 0.04 * self.seconds < needed:
             raise OutOfTime
+
+    def say(self, line: str) -> None:
+        if self.progress:
+            minutes, seconds = divmod(round(self.elapsed()), 60)
+            say(f"[{minutes}:{seconds:02}] {line}")
 
     def enforced(self) -> contextlib.AbstractContextManager[Any]:
         """Check before every torch call, for work whose length cannot be foreseen."""

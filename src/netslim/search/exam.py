@@ -5,6 +5,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from netslim.data import Source
 from netslim.errors import NetslimError
@@ -14,6 +15,8 @@ from netslim.training.scoring import score_of
 
 _FOLDS = 40
 _TEMPERATURE = 2.0  # softens an overconfident original, so that a few samples do not decide the divergence
+_BRIER_PER_ERROR = 1.45  # in a calibrated classifier. Brier scores need about half the samples
+_BORDERLINE = 0.001  # the share of memorised samples that are treated as wrong, as some new ones would be
 
 Z_MARGIN = 1.28
 """A file is accepted if its drop plus this many standard errors is within the budget: 90% confidence."""
@@ -28,6 +31,9 @@ class Mark:
     """The standard error of `drop`."""
     divergence: float
     """How far the outputs are from the original's. It needs no labels, and is far steadier than `drop`."""
+    smooth: float
+    """An estimate of the drop with less noise, for steering."""
+    smooth_error: float
 
     @property
     def bound(self) -> float:
@@ -37,7 +43,8 @@ class Mark:
 class Exam:
     """Held-out samples, and the original's outputs for them. Without labels, those outputs are the truth."""
 
-    def __init__(self, source: Source, reference: Tensor, metric: Metric | None) -> None:
+    def __init__(self, source: Source, reference: Tensor, metric: Metric | None, seen: bool = False) -> None:
+        """`seen` means that the original may have been trained on these samples."""
         self.source, self.reference = source, reference
         labels = source.labels
         if labels is None and source.labelled:
@@ -56,6 +63,16 @@ class Exam:
         self.folds = torch.arange(len(source)) % min(_FOLDS, len(source))
         self.score = self._score(reference)
         self.jackknife = self._jackknife(reference, self.score)
+        self._plain = (
+            self.metric == "top1"
+            and reference.dim() == 2
+            and self.labels.dim() == 1
+            and bool((self.labels >= 0).all())
+        )
+        self.handicap = 0.0
+        """For memorised samples: the lead that a right answer needs, so that some are near the boundary."""
+        if seen and self._plain:
+            self.handicap = max(float(self._leads(reference).quantile(_BORDERLINE)), 0.0)
 
     @property
     def name(self) -> str:
@@ -65,13 +82,19 @@ class Exam:
 
     def mark(self, outputs: Tensor) -> Mark:
         if not outputs.isfinite().all():
-            return Mark(math.nan, math.inf, 0.0, math.inf)
+            return Mark(math.nan, math.inf, 0.0, math.inf, math.inf, 0.0)
         score = self._score(outputs)
         drops = self.jackknife - self._jackknife(outputs, score)
         variance = float(drops.var(correction=0)) * (len(drops) - 1)
         if self.metric in ("top1", "top5"):
             variance += (100 / len(outputs)) ** 2  # as if one more sample had changed: none seen is not none
-        return Mark(score, self._drop(score), math.sqrt(variance), self._divergence(outputs))
+        smooth = drop = self._drop(score), math.sqrt(variance)
+        if self._plain and self.source.labelled:
+            smooth = _paired((self._brier(outputs) - self._brier(self.reference)) / _BRIER_PER_ERROR)
+        if self.handicap:
+            old, new = ((self._leads(x) > self.handicap).float() for x in (self.reference, outputs))
+            drop, smooth = (max(each, _paired(old - new)) for each in (drop, smooth))
+        return Mark(score, *drop, self._divergence(outputs), *smooth)
 
     def noise_costing(self, drop: float) -> tuple[float, Mark]:
         """How much random noise on the original's outputs loses `drop`, as a share of their variance."""
@@ -116,6 +139,18 @@ class Exam:
     def _drop(self, score: float) -> float:
         return score - self.score if self.metric == "loss" else self.score - score
 
+    def _leads(self, outputs: Tensor) -> Tensor:
+        """How far the right class is ahead of the next, in units of the scores' spread."""
+        logits, right = self._logits(outputs).float(), one_hot(self.labels, self.task.classes).bool()
+        leads = logits[right] - logits.masked_fill(right, -math.inf).amax(1)
+        return leads / leads.abs().mean().clamp(min=1e-12)
+
+    def _brier(self, outputs: Tensor) -> Tensor:
+        """Each sample's squared error of probabilities, at the temperature that suits these outputs best."""
+        logits, right = self._logits(outputs).float(), one_hot(self.labels, self.task.classes)
+        errors = (((logits * 2 ** (step / 4)).softmax(1) - right).square().sum(1) for step in range(-8, 9))
+        return min(errors, key=lambda each: float(each.sum()))
+
     def _logits(self, outputs: Tensor) -> Tensor:
         # An int8 softmax rounds what is below 1/256 to zero.
         return outputs.clamp(min=1 / 512).log() if self.task.softmax else outputs
@@ -127,3 +162,11 @@ class Exam:
             (self.task.rows(self._logits(x)) / _TEMPERATURE).log_softmax(1) for x in (outputs, self.reference)
         )
         return float((theirs.exp() * (theirs - ours)).sum(1).mean())
+
+
+def _paired(differences: Tensor) -> tuple[float, float]:
+    """Their mean and its standard error, in points, as if one more sample had changed."""
+    count = len(differences)
+    return 100 * float(differences.mean()), 100 * math.sqrt(
+        float(differences.var(correction=0)) / count + count**-2
+    )

@@ -13,6 +13,10 @@ from netslim.graph import Network
 
 Precision = Literal["float", "int8"]
 
+ACCEPTED = "accepted"
+LIMITS = {"max_ms": "ms", "max_bytes": "bytes", "max_ram": "peak_ram"}
+"""The field of a candidate that each limit applies to."""
+
 
 @dataclasses.dataclass
 class Candidate:
@@ -33,6 +37,8 @@ class Candidate:
     verdict: str = "no better than the best so far"
     seconds: float = 0.0
     """Into the run."""
+    moves: dict[str, float] = dataclasses.field(default_factory=dict)
+    """By kind, the predicted gain of the moves that made the network."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +71,13 @@ class Result(Record):
     after: Candidate
     metric: str
     max_drop: float
+    limits: dict[str, float]
+    """If there are any, the file is the most accurate within them, and `max_drop` does not apply."""
     samples: dict[str, int]
     """How many trained, steered the search and confirmed the file."""
     held_out_of_training: bool
+    memorised: bool
+    """Whether the original knew those samples too well, so that the drop was measured with a handicap."""
     target: str
     objective: str
     batch_size: int
@@ -76,6 +86,9 @@ class Result(Record):
     seconds: float
     preprocessing: dict[str, Any]
     candidates: list[Candidate]
+    steps: dict[str, float]
+    """The factor that each kind of move contributed. Their product is measured; a cost model divides it."""
+    finalists: Path | None
     evidence: Evidence = dataclasses.field(repr=False)
     report_path: Path | None = None
 
@@ -106,16 +119,27 @@ class Result(Record):
 
     def notes(self) -> list[str]:
         drop, half = self.after.drop or 0.0, 1.96 * (self.after.drop_error or 0.0)
+        asked = (
+            ", ".join(f"{name}={value:g}" for name, value in self.limits.items())
+            or f"budget {self.max_drop:g}"
+        )
         lines = [
             f"Drop {drop:.2f} points (95% interval {drop - half:.2f} to {drop + half:.2f}, "
-            f"budget {self.max_drop:g}) on {self.samples['confirmation']:,} held-out samples.",
+            f"{asked}) on {self.samples['confirmation']:,} held-out samples.",
             f"Timed in {self.target} at batch {self.batch_size}, threads {self.threads}, on {self.cpu}.",
         ]
-        if self.after is self.before:
+        if self.steps:
+            lines.append("Gains: " + ", ".join(f"{kind} {x:.2f}x" for kind, x in self.steps.items()) + ".")
+        if self.after is self.before and not self.limits:
             lines.append(
                 "Nothing better was confirmed within the budget. Give more minutes, data or max_drop."
             )
-        if self.held_out_of_training:
+        if self.memorised:
+            lines.append(
+                "The samples came from data=, which the model knows by heart, so narrow wins counted as "
+                "errors. With validation= the search can go further."
+            )
+        elif self.held_out_of_training:
             lines.append(
                 "The samples came from data=. If the model was trained on them, validation= is more exact."
             )
@@ -124,5 +148,6 @@ class Result(Record):
             f"File: {self.path}",
             f"Trainable: {self.trainable_path}",
             f"Record: {self.record_path}",
+            *([f"Finalists: {self.finalists}"] if self.finalists else []),
             *([f"Report: {self.report_path}"] if self.report_path else []),
         ]

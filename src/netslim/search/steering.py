@@ -4,49 +4,58 @@ import math
 
 from netslim.search.exam import Z_MARGIN, Exam, Mark
 
-_CAUTION = 0.25  # standard errors beyond the margin, so that a candidate on target usually passes
+LASTING = 0.85
+"""The share of a network's divergence that is still there after the next round."""
+
+_CAUTION = 0.1  # standard errors beyond the margin, so that a candidate on target usually passes
 
 
 class Steering:
     """Steers by divergence, since a drop of a point is lost in the noise of a few thousand labels.
 
-    Drops grow in proportion to divergence, and their standard errors with its square root. Both factors
-    start from random noise on the original's outputs, and then follow real candidates.
+    Drops grow in proportion to divergence, and their standard errors with its square root. Random noise on
+    the original's outputs gives both factors. It overstates the drop, since a trained network's departures
+    are often right, so each candidate's own drop is weighed in.
     """
 
     def __init__(self, selection: Exam, confirming: int, max_drop: float) -> None:
         self.max_drop = max_drop
         self.scale = math.sqrt(len(selection.source) / confirming)  # of standard errors, when confirming
         # A drop of a sample or two would be luck, and say nothing about the slope.
-        least = 400 / len(selection.source) if selection.metric in ("top1", "top5") else 0
-        error, prior = selection.noise_costing(max(max_drop, least))
-        self.marks = [prior]
-        self.growth = prior.divergence / error / 2
+        least = 800 / len(selection.source) if selection.metric in ("top1", "top5") else 0
+        error, self.prior = selection.noise_costing(max(max_drop, least))
+        self.slope = max(self.prior.drop, 1e-12) / max(self.prior.divergence, 1e-12)
+        self.growth = max(self.prior.divergence, 1e-12) / error / 2
         """Divergence after training, for each unit of error that the survey predicts before it."""
-        self.passed, self.failed = 0.0, math.inf
+        self.failed = math.inf
 
-    def allowed(self) -> float:
-        """The largest divergence that is likely to be confirmed."""
-        total = sum(mark.divergence for mark in self.marks) or 1e-12
-        slope = max(sum(mark.drop for mark in self.marks), self.marks[0].drop / 4, 1e-12) / total
-        spread = (
-            (Z_MARGIN + _CAUTION) * self.scale * math.sqrt(sum(mark.error**2 for mark in self.marks) / total)
-        )
-        # slope * d + spread * sqrt(d) = max_drop
-        root = (math.sqrt(spread**2 + 4 * slope * self.max_drop) - spread) / (2 * slope)
-        ceiling = math.sqrt(self.failed * max(min(self.passed, self.failed), self.failed / 2))  # bisection
-        return min(max(root**2, self.passed * 1.25), ceiling)
+    def headroom(self, mark: Mark) -> float:
+        """The divergence that can be added to this candidate's, and still be likely to be confirmed."""
+        drop, now = self._drop(mark), mark.divergence
+        slope = self.slope * (min(max(drop / (self.slope * now), 0.4), 1.5) if now else 0.7)
+        squares = (self.prior.error**2 + mark.error**2) / (self.prior.divergence + now + 1e-12)
+        spread = (Z_MARGIN + _CAUTION) * self.scale * math.sqrt(squares)
+        # drop + slope * (d - now) + spread * sqrt(d) = max_drop
+        room = max(self.max_drop - drop + slope * now, 0)
+        root = (math.sqrt(spread**2 + 4 * slope * room) - spread) / (2 * slope)
+        return min(root**2, (now + max(self.failed, now)) / 2) - now
 
-    def observe(self, mark: Mark, accepted: bool | None) -> None:
-        """`mark` is from the selection samples. Of the confirmation, only the verdict is known here."""
-        if math.isfinite(mark.divergence) and mark.drop < 5 * self.max_drop + 3 * mark.error:
-            self.marks.append(mark)
-        if accepted:
-            self.passed = max(self.passed, mark.divergence)
-        elif accepted is False:
-            self.failed = min(self.failed, mark.divergence)
+    def near(self, mark: Mark) -> bool:
+        """Whether more training may bring a rejected candidate within the budget."""
+        return self._drop(mark) < self.max_drop
 
-    def learn(self, predicted: float, added: float) -> None:
-        """A cut with this predicted error added this much divergence, after training."""
-        if predicted > 0 and math.isfinite(added):
+    def learn(self, before: Mark, predicted: float, after: Mark, accepted: bool | None) -> None:
+        """The marks are from the selection samples. Of the confirmation, only the verdict is known here."""
+        if accepted is False:
+            self.failed = min(self.failed, after.divergence)
+        elif accepted and after.divergence >= 0.85 * self.failed:
+            self.failed = math.inf  # it was for want of training
+        if predicted > 0:
+            added = min(after.divergence - LASTING * before.divergence, 1e6)
             self.growth = max(added / predicted, self.growth / 4)
+
+    def _drop(self, mark: Mark) -> float:
+        """The measured drop and the one that its divergence suggests, each weighted by its precision."""
+        suggested = 0.7 * self.slope * mark.divergence
+        doubt = (0.7 * suggested + 0.05 * self.max_drop) ** 2
+        return suggested + (mark.smooth - suggested) * doubt / (doubt + mark.smooth_error**2 + 1e-24)

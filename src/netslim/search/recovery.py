@@ -1,0 +1,126 @@
+"""Training a cut network to answer like the original, in the way that suits the time and the cut."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.functional import mse_loss
+
+from netslim.graph import Network
+from netslim.graph.blocks import blocks, calls_by_layer
+from netslim.graph.cost import BATCH_NORMS, WEIGHTED, count_macs, count_parameters
+from netslim.graph.sizes import shape
+from netslim.search.contest import Contest
+from netslim.training import Teacher, distill, evaluate
+from netslim.training.features import INPUT, LAST
+
+_RELEARNING_SAMPLES = 300_000  # about what a small network needs to be trained anew
+_MANY_LABELS = 10_000
+_MOST_FEATURES = 12
+_MAPPING_SHARE = 0.3  # of the MACs
+_FEATURE_WEIGHT = 500.0  # for a network of the original's size
+_FEATURELESS = 0.15  # of the original's cost: what is left cannot hold its features
+_STEP_SECONDS = 0.015  # shorter steps spend their time in Python
+
+
+class Recovery:
+    def __init__(self, original: Network, contest: Contest) -> None:
+        self.original, self.contest, self.options = original, contest, contest.options
+        self.teacher = Teacher(original)
+        self.runs, self.label_weight = 0, self._label_weight()
+        # Samples a second in the latest training. A step costs about three of the file's passes.
+        self.pace = 1e3 * self.options.batch_size / (3 * contest.bench.dense.candidate.ms)
+
+    @property
+    def relearns(self) -> bool:
+        """Whether there is time to learn the task anew, and not only to recover what a cut disturbed."""
+        return self.pace * self.contest.deadline.seconds >= _RELEARNING_SAMPLES
+
+    def _label_weight(self) -> float:
+        """Labels add to the original's answers as far as it gets them wrong, if there are many."""
+        source, task = self.contest.bench.training, self.contest.selection.task
+        if not (source.labelled and task.classifies):
+            return 0.0
+        if len(source) < _MANY_LABELS:
+            return 0.1
+        top1 = evaluate(self.original, source.sample(200), output=self.options.output).top1
+        return min(max(4 * (1 - (top1 or 100) / 100), 0.1), 0.6)
+
+    def train(self, network: Network, seconds: float, kept: float) -> None:
+        """`kept` is the network's share of the original's cost."""
+        if seconds <= 0:
+            return
+        source, began = self.contest.bench.training, time.monotonic()
+        recipe: dict[str, Any] = {"label_weight": self.label_weight}
+        if not self.contest.selection.task.classifies:
+            recipe["loss"] = mse_loss
+        size = 2 ** round(math.log2(min(max(self.pace * _STEP_SECONDS, 32), 256, len(source))))
+        # The default rate grows as networks shrink, which only large batches can bear.
+        recipe["lr_factor"] = min((size / 32) ** 0.5 * (count_parameters(network) / 5e5) ** 0.4, 1.0)
+        # Inner features teach far more in a short run than one answer a sample does, and steady the steps.
+        if kept > _FEATURELESS and not self.relearns:
+            weight = _FEATURE_WEIGHT * kept**2 * (1 - self.label_weight) ** 3
+            recipe |= {"features": self._features(network), "feature_weight": weight}
+            recipe["lr_factor"] *= 1.5
+        self.runs += 1
+        with _steady(network):
+            history = distill(
+                network,
+                self.teacher,
+                source,
+                seconds=seconds,
+                batch_size=size,
+                optimizer="muon",
+                output=self.options.output,
+                seed=self.options.seed * 100 + self.runs,
+                device=next(network.parameters()).device,
+                progress=self.options.progress,
+                on_interrupt="raise",
+                **recipe,
+            )
+        self.pace = sum(epoch.train.samples for epoch in history.epochs) / (time.monotonic() - began)
+
+    def _features(self, network: Network) -> dict[str, str]:
+        """The streams into residual blocks, or else into layers, by their names here and in the original."""
+        ours, theirs = calls_by_layer(network), calls_by_layer(self.original)
+        readers = [block.layers[0] for block in blocks(network) if block.layers]
+        readers = readers or [name for name in ours if isinstance(network.get_submodule(name), WEIGHTED)][1:]
+        pairs, macs = {}, {}
+        for name in readers:
+            old = name
+            while old and old not in theirs:  # a factored layer is named for the one that it replaced
+                old = old.rpartition(".")[0]
+            here, there = (shape(calls[0].all_input_nodes[0]) for calls in (ours[name], theirs[old]))
+            if len(here) != 3 or (here[1] == 1) == (there[1] == 1):  # both have all tokens, or one
+                pairs[name + INPUT], axis = old + INPUT, 1 if len(here) > 3 else -1
+                macs[name + INPUT] = math.prod(here[1:]) * there[axis] * (here[axis] != there[axis])
+        # A narrowed stream is compared through a linear map, and those must not cost much.
+        spare = _MAPPING_SHARE * count_macs(network, self.contest.bench.example)
+        step = max(math.ceil(len(pairs) / _MOST_FEATURES), math.ceil(sum(macs.values()) / spare), 1)
+        norms = [name for name in ours if isinstance(network.get_submodule(name), nn.LayerNorm)]
+        last = norms[-1] if norms else LAST
+        return dict(list(pairs.items())[step // 2 :: step]) | {last: last}
+
+
+@contextlib.contextmanager
+def _steady(network: Network) -> Iterator[None]:
+    """No dropout, since the network is short of capacity. Batch norms and embeddings stay as they are."""
+    rates = {
+        layer: layer.p for layer in network.modules() if isinstance(layer, nn.modules.dropout._DropoutNd)
+    }
+    layers = (layer for layer in network.modules() if isinstance(layer, (*BATCH_NORMS, nn.Embedding)))
+    held = [p for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad]
+    try:
+        for layer in rates:
+            layer.p = 0.0
+        for parameter in held:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for layer, rate in rates.items():
+            layer.p = rate
+        for parameter in held:
+            parameter.requires_grad_()

@@ -1,0 +1,64 @@
+"""The search under limits: cut until the file fits, then train it for all the time that is left."""
+
+import math
+import time
+
+from netslim.graph import Network
+from netslim.search.costs import MEMORY_POWER
+from netslim.search.moves import DEEPEST_CUT, Move
+from netslim.search.rounds import Rounds, Trial
+
+_AIM = 0.96  # of the limit, since timings vary
+_CORRECTIONS = 4
+_MOST_ROUNDS = 12
+
+
+def squeeze(rounds: Rounds) -> None:
+    contest, deadline, trial = rounds.contest, rounds.deadline, rounds.first
+    if contest.answered and not trial.moves.keys() - {"positions"}:
+        return  # the original fits, at most in int8
+    if not contest.answered:
+        rounds.moves.probe(trial.network)
+    for _ in range(_MOST_ROUNDS):
+        if contest.answered:
+            break
+        move, network = _step(rounds, trial)
+        if not move or not network:
+            return
+        seconds = max(0.08 * deadline.left(), min(2 * rounds.judging, deadline.left() / 3))
+        trial = rounds.play(trial, move, network, time.monotonic() + seconds) or trial
+    for share in (0.25, 1.0) if contest.answered else ():
+        move = rounds.further(trial)
+        trial = rounds.play(trial, move, move.make(), time.monotonic() + share * deadline.left()) or trial
+
+
+def _step(rounds: Rounds, base: Trial) -> tuple[Move | None, Network | None]:
+    """An even share of the way to the limit that is missed by most. The last step is fitted by measuring."""
+    options, moves, deadline = rounds.options, rounds.moves, rounds.deadline
+    latest = min((x for x in rounds.contest.candidates if x.moves == base.moves), key=options.excess)
+    moves.name, power = options.tightest(latest), 1
+    if moves.name == "peak_ram":
+        power = MEMORY_POWER
+    needed = _AIM / options.excess(latest)
+    affordable = max(deadline.left() / (4 * rounds.overhead(1) + 1e-9), 1)
+    steps = int(min(math.ceil(math.log(needed) / math.log(2 * DEEPEST_CUT)), affordable))
+    keep = needed ** (power / steps)
+    if steps > 1:
+        merges = moves.merges(base.network)[:1] if rounds.recovery.relearns else []
+        offers = [*filter(None, [moves.keeping(base.network, keep)]), *merges]
+        return rounds.scout(base, offers, 0.04 * deadline.left()) if offers else (None, None)
+    tried: list[tuple[float, Move, Network]] = []
+    for _ in range(_CORRECTIONS):
+        began = time.monotonic()
+        move = moves.keeping(base.network, min(keep, 0.98)) or next(iter(moves.merges(base.network)), None)
+        if not move or any(move.key == other.key for _, other, _ in tried):
+            break
+        network = move.make()
+        entries = moves.bench.made(network, "A trial cut", [rounds.contest.precision], rough=True)
+        excess = min((options.excess(entry.candidate) for entry in entries), default=1.0)
+        tried.append((excess, move, network))
+        if 0.9 <= excess <= 0.99 or time.monotonic() - began > 0.05 * deadline.left():
+            break
+        keep = move.kept * (_AIM / excess) ** (power * 1.2)
+    # The largest that fits, or else the smallest.
+    return min(tried, key=lambda x: (x[0] > 0.99, abs(x[0] - 0.99)))[1:] if tried else (None, None)
