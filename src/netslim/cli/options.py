@@ -68,7 +68,7 @@ THREADS = O("--threads N", "threads of the runtime (1)", int)
 OPTIMISING = [
     O("--batch-size N", "samples in a step (64)", int),
     O("--accumulate N", "batches whose gradients make one step (1)", int),
-    O("--optimizer NAME", "adamw, adam, sgd, or file.py:function(parameters)", v.name_or_code),
+    O("--optimizer NAME", "adamw, adam, sgd, muon, or file.py:function(parameters)", v.name_or_code),
     O("--lr X", "the peak learning rate; by default it follows the size of the weights", float),
     O("--lr-factor X", "scale the default rate", float),
     O("--momentum X", "for sgd (0.9)", float),
