@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from netslim import graph, runtimes
 from netslim.calls import Inputs, Output, seeded
 from netslim.data import record_of
 from netslim.errors import NetslimError
-from netslim.files import PathLike
+from netslim.files import PathLike, writable_folder
 from netslim.pruning.selection import Layers, Selection
 from netslim.runtimes.targets import record_path
 from netslim.search import finalists, job
@@ -94,6 +95,7 @@ def compress(
         seed,
         progress,
     )
+    writable_folder(Path(out).expanduser())
     deadline, suffix = Deadline(60 * minutes, progress), options.runtime.suffix
     with seeded(seed):
         model = graph.copy_of(model).float().requires_grad_().to(pick_device(device))
