@@ -24,12 +24,12 @@ class Task:
     """What an expert would fine-tune with. Only the rival is told."""
 
 
-def trained(name, work, data, **options):
+def trained(name, work, train):
     weights = work / f"{name}.pt"
     if not weights.exists():
         torch.manual_seed(0)
         model = netslim.load(name)
-        netslim.train(model, data, **options)
+        train(model)
         torch.save(model.state_dict(), weights)
     return netslim.load(name, weights).eval()
 
@@ -38,7 +38,7 @@ def digits(name, folder, work, max_drop, **options):
     """Trained on 50,000 images; the other 10,000 validate."""
     blank = netslim.load(name)
     train, validation = as_source(folder, model=blank).split(1 / 6)
-    model = trained(name, work, train, **options)
+    model = trained(name, work, lambda model: netslim.train(model, train, **options))
     test = as_source(folder, split="test", model=model)
     return Task(model, train, validation, test, train.example(64), max_drop, 3)
 
@@ -64,7 +64,12 @@ def resnet56(data, work):
 
 
 def resnet50(data, work):
-    return cifar(trained("resnet50-cifar", work, data / "cifar10/train.npz", epochs=1), data, 20)
+    def train(model):
+        images = as_source(data / "cifar10/train.npz", model=model)
+        netslim.train(model, images, epochs=1)
+        netslim.train(model, images.sample(16_000), epochs=1, batch_size=32, lr_factor=4)
+
+    return cifar(trained("resnet50-cifar", work, train), data, 20)
 
 
 def distilbert(data, work):
