@@ -1,6 +1,5 @@
 """The command line: arguments in, records out. Nothing imports torch until a command runs."""
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -39,11 +38,10 @@ def main(words: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """Keep the garbage collector off torch's modules. Searching them on import and exit takes a second."""
+    """Keep the garbage collector off torch's modules. Searching them again and again takes a second."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.freeze)
