@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+SLOW = ["torch._dynamo", "torch._export.serde.serialize", "onnxruntime.quantization", "openvino", "h5py"]
+
+# Before any test runs: from Python 3.14 a DataLoader's workers start the same server.
+multiprocessing.set_forkserver_preload(["netslim.cli.commands", *SLOW])
 
 
 @pytest.fixture
@@ -20,8 +24,6 @@ def start():
     if "forkserver" not in multiprocessing.get_all_start_methods():
         pytest.skip("needs POSIX processes")
     context = multiprocessing.get_context("forkserver")
-    slow = ["torch._dynamo", "torch._export.serde.serialize", "onnxruntime.quantization", "openvino", "h5py"]
-    context.set_forkserver_preload(["netslim.cli.commands", *slow])
 
     def started(job, *arguments):
         scope = {"JOB": job, "ARGUMENTS": arguments}
