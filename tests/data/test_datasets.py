@@ -18,6 +18,10 @@ LABELS = torch.arange(20) % 3
 MODEL = nn.Linear(5, 3)
 
 
+# Python 3.14 no longer forks by default, and other workers could not import this file.
+WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
+
+
 class Rows(data.Dataset):
     def __init__(self, make=lambda x, y: (x, int(y))):
         self.make, self.reads = make, 0
@@ -60,10 +64,10 @@ FORMS = {
     "tensors": lambda: data.TensorDataset(INPUTS, LABELS),
     "subset": lambda: data.Subset(data.ConcatDataset([Rows(), Rows()]), range(20, 40)),
     "loader": lambda: data.DataLoader(Rows(), batch_size=7, shuffle=True, drop_last=True),
-    "workers": lambda: data.DataLoader(Rows(), num_workers=1),
+    "workers": lambda: data.DataLoader(Rows(), **WORKER),
     "stream": lambda: Flow(pairs),
     "stream loader": lambda: data.DataLoader(Flow(pairs), batch_size=7),
-    "stream workers": lambda: data.DataLoader(Flow(pairs), batch_size=7, num_workers=1),
+    "stream workers": lambda: data.DataLoader(Flow(pairs), batch_size=7, **WORKER),
     "stream of batches": lambda: data.DataLoader(Flow(chunks), batch_size=None),
     "generator": chunks,
     "list of batches": lambda: list(chunks()),
