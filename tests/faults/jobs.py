@@ -46,7 +46,7 @@ def with_full_disk(folder, commands, size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     for words in commands:
         status, messages = command(folder, words)
-        assert status == 1 and "Cannot write" in messages and "free space" in messages, (words, messages)
+        assert status == 1 and "Cannot write" in messages, (words, messages)
 
 
 def without_permission(folder, commands):

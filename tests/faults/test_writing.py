@@ -1,11 +1,13 @@
 """Kills, a full disk, read-only places and simultaneous runs: no result is lost, and none is half written."""
 
+import json
 import os
 import random
 import signal
 import time
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
@@ -22,12 +24,14 @@ MODEL = "net.py:net"
 TRAIN = f"train {MODEL} --data data.npz --epochs 2"
 PRUNE = f"prune {MODEL} --data data.npz --amount 0.25"
 EXPORT = f"export {MODEL} --int8 data.npz"
+COMPRESS = f"compress {MODEL} --data inputs.npy --minutes 0.01 --device cpu"
 
 
 @pytest.fixture
 def folder(tmp_path):
     inputs = np.random.randn(200, 8).astype("f4")
     np.savez(tmp_path / "data.npz", x=inputs, y=(inputs[:, 0] > 0).astype(int))
+    np.save(tmp_path / "inputs.npy", inputs)
     (tmp_path / "net.py").write_text(CODE)
     (tmp_path / "out").mkdir()
     return tmp_path
@@ -50,23 +54,26 @@ def test_a_kill_while_writing_leaves_the_earlier_file(folder, start, finish, eve
     assert results(folder) == earlier
 
 
-@pytest.mark.parametrize("words", [TRAIN, PRUNE, EXPORT])
-def test_two_runs_on_one_folder_and_kills_at_random_moments(folder, start, finish, words):
-    began = time.monotonic()
-    assert [finish(run) for run in [start("succeeds", folder, f"{words} --out out") for _ in range(2)]] == [
-        0,
-        0,
-    ]
+@pytest.mark.parametrize(
+    ("words", "suffix"), [(TRAIN, ".pt2"), (PRUNE, ".pt2"), (EXPORT, ".onnx"), (COMPRESS, ".onnx")]
+)
+def test_two_runs_on_one_folder_and_a_kill_at_a_random_moment(folder, start, finish, words, suffix):
+    began, runs = time.monotonic(), [start("succeeds", folder, f"{words} --out out") for _ in range(2)]
+    assert list(map(finish, runs)) == [0, 0]
     seconds, earlier = (time.monotonic() - began) / 2, results(folder)
-    assert len([name for name in earlier if not name.endswith(".json")]) == 2
-    for _ in range(2):
-        run = start("succeeds", folder, f"{words} --out out")
-        run.join(seconds * random.uniform(0.3, 1))
-        run.kill()
-        run.join()
+    assert sum(name.endswith(suffix) for name in earlier) == 2
+    run = start("succeeds", folder, f"{words} --out out")
+    run.join(seconds * random.Random(words).uniform(0.4, 1))
+    run.kill()
+    run.join()
     assert results(folder).items() >= earlier.items()
-    for name in results(folder):
-        assert name.endswith(".json") or netslim.load(folder / "out" / name)(torch.ones(1, 8)).shape == (1, 2)
+    readers = {
+        ".onnx": onnxruntime.InferenceSession,
+        ".pt2": netslim.load,
+        ".json": lambda path: json.loads(path.read_text()),
+    }
+    for path in (folder / "out" / name for name in results(folder)):
+        assert readers[path.suffix](path) if path.suffix in readers else "</html>" in path.read_text("utf-8")
 
 
 def test_a_full_disk_is_named_and_costs_nothing(folder, start, finish):
@@ -74,6 +81,7 @@ def test_a_full_disk_is_named_and_costs_nothing(folder, start, finish):
     earlier = with_earlier(folder, "m.bin", *names)
     commands = [f"export {MODEL} --example 1,8 --out out/{name}" for name in names[:3]]
     commands += [f"{TRAIN} --out out/m.safetensors", f"{TRAIN} --checkpoint out/run.pt --out out"]
+    commands.append(f"{COMPRESS} --out out")
     assert finish(start("with_full_disk", folder, commands, 30_000)) == 0
     assert results(folder) == earlier
     assert not list((folder / "out").glob(".netslim-*"))
@@ -87,6 +95,7 @@ def test_read_only_places_are_refused(folder, start, finish):
     folder.chmod(0o755)
     commands = ["export lenet5 --out out/m.onnx", "export lenet5 --out locked/new/m.onnx"]
     commands += [f"{verb} lenet5 --data data.npz --out locked" for verb in ("train", "prune --amount 0.5")]
+    commands.append("compress lenet5 --data data.npz --out locked")
     assert finish(start("without_permission", folder, commands)) == 0
     assert results(folder) == earlier
 

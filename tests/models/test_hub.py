@@ -55,6 +55,12 @@ def test_a_text_model_brings_its_tokenizer_and_labels(tmp_path):
     assert inputs["input_ids"].tolist() == [[2, 6, 3, 0, 0, 0], [2, 5, 7, 5, 7, 3]]
     assert labels.tolist() == [1, 0] and source.lengths.tolist() == [3, 6]
     assert model(**inputs).logits.dtype == torch.float32
+    pairs = as_source([("bad", "good good film"), ("good", "bad bad film")], model=model)
+    assert not pairs.labelled and pairs.example(1)["token_type_ids"].any()
+    assert as_source([("bad", "negative"), ("good", "positive")], model=model).head(2).labels.tolist() == [
+        1,
+        0,
+    ]
     assert load(tmp_path, num_labels=5)(**inputs).logits.shape == (2, 5)
 
 

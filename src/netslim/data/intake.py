@@ -132,6 +132,8 @@ def _open(data: Any, collate: Collate) -> Source:
                 "a Dataset, a DataLoader, a path or a data set's name."
             )
         return _from_stream(data, collate, {})
+    if isinstance(data, list) and _are_sentence_pairs(data):
+        return _from_parts(Raw(list(map(tuple, data))), collate)
     if isinstance(data, list | tuple) and data and is_batch(data[0], collate):
         data = [sample for batch in data for sample in unbatch(batch)]
     return _from_dataset(data, collate, {})
@@ -148,6 +150,17 @@ def _is_pair(data: Any) -> bool:
     if isinstance(data, list) and len(data) == 2 and isinstance(data[1], list) and len(data[1]) > 2:
         return len(data[0]) == len(data[1]) and np.isscalar(data[1][0]) and np.ndim(data[0][0]) > 0
     return isinstance(data, tuple) and bool(data) and not isinstance(data[0], str)
+
+
+def _are_sentence_pairs(rows: list[Any]) -> bool:
+    """Whether each row is two texts, and not a text and its class: names are short, and they repeat."""
+    if not rows or not all(
+        isinstance(row, tuple | list) and list(map(type, row)) == [str, str] for row in rows
+    ):
+        return False
+    seconds = {second for _, second in rows}
+    wordy = 2 * sum(len(second.split()) > 2 for second in seconds) > len(seconds)
+    return wordy and 2 * len(seconds) > len(rows) and not images.is_image(rows[0][0])
 
 
 def _refuse_empty(empty: bool, name: str) -> None:

@@ -178,5 +178,5 @@ def _is_better(theirs: Tensor, ours: Tensor, labels: Tensor | None, sure: bool) 
     guess = float(labels.unique(return_counts=True)[1].max()) / len(labels)
     if sure and right.mean() < guess + min(0.1, (1 - guess) / 2):
         return False
-    no_worse = not sure or right.sum() >= already.sum()
+    no_worse = not sure or bool(right.sum() >= already.sum())
     return (distinct and no_worse) or wins(right - already, _ERRORS_SAVED * float(1 - already.mean()))
