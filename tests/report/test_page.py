@@ -121,7 +121,7 @@ def test_classes_and_changed_samples_equal_a_direct_count(run):
     for label, each in enumerate(found.classes):
         shares = [100 * float((x[truth == label] == label).double().mean()) for x in (old, new)]
         assert [each.name, each.before, each.after] == [NAMES[label], *map(pytest.approx, shares)]
-    assert f"on {int((old != new).sum())} of 210 " in found.overview
+    assert f"on {int((old != new).sum())} of {len(truth)} " in found.overview
     images, labels = pictures(300, 1)
     for sample in found.samples:  # each picture is a held-out image, pixel for pixel, with its own label
         (place,) = np.flatnonzero((images == picture_in(sample.pictures["input"])).all((1, 2, 3)))
@@ -135,7 +135,7 @@ def test_each_layer_that_stayed_has_its_reason(run):
     small = netslim.prune(run.evidence.original, amount={"0": 0.5}, example=run.evidence.example)
     changed = with_change(run, small)
     layers = changes(changed)
-    assert [layer.fate for layer in layers] == ["narrowed", "narrowed", "", ""]
+    assert [layer.fate for layer in layers] == ["narrowed", "fewer inputs", "", ""]
     reasons = {name: why for why, names in obstacles(changed, layers, Selection()).items() for name in names}
     assert reasons.keys() == {"3", "5", "7"}
     assert "statistics" in reasons["3"] and "no cut" in reasons["5"] and "outputs keep" in reasons["7"]
@@ -164,12 +164,22 @@ def test_the_plot_draws_every_candidate_and_the_budget(run):
     assert len(lines["not scored"]) == 1 and panel.get_xlabel() == "Latency (ms)"
 
 
+def test_with_a_limit_the_verdict_and_the_plots_are_about_it(run):
+    limited = dataclasses.replace(halved(run), limits={"max_bytes": 20480})
+    add_report(limited, Selection(), None)
+    page = Page(limited.report_path)
+    assert "The most accurate file found within 20.0 KiB" in page.under("p")
+    assert [values.get("class") for _, values in page.tags].count("chart") == 2
+    lines = {line.get_label(): line for line in plot_candidates(limited, cost="bytes").axes[0].lines}
+    assert list(lines["limit"].get_xdata()) == [20, 20] and "budget" not in lines
+
+
 def test_a_page_that_cannot_be_written_loses_nothing(run, tmp_path, capsys):
     (tmp_path / "model.html").mkdir()
     elsewhere = dataclasses.replace(run, path=tmp_path / "model.onnx", report_path=None)
     (tmp_path / "model.onnx.json").write_bytes(run.record_path.read_bytes())
     add_report(elsewhere, Selection(), None)
-    assert elsewhere.report_path is None and "Cannot write" in capsys.readouterr().err
+    assert elsewhere.report_path is None and "was not finished" in capsys.readouterr().err
 
 
 def test_segmentation_without_labels_counts_pixels_and_draws_maps(tmp_path):
@@ -177,7 +187,9 @@ def test_segmentation_without_labels_counts_pixels_and_draws_maps(tmp_path):
     result = netslim.compress(model, torch.randn(40, 3, 8, 8), out=tmp_path, device="cpu", **NO_SEARCH)
     assert "Agreement by class" in Page(result.report_path).under("h2")
     found = answers(halved(result))
-    assert found.unit == "pixels" and sum(each.count for each in found.classes) == 64 * 8
+    assert (
+        found.unit == "pixels" and sum(each.count for each in found.classes) == result.evidence.labels.numel()
+    )
     old, new = (picture_in(found.samples[0].pictures[key]) for key in ("before", "after"))
     assert found.samples[0].facts == {"pixels changed": f"{(old != new).any(2).mean():.1%}"}
 

@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING, Any
 from netslim import plots
 from netslim.errors import NetslimError
 from netslim.files import PathLike
-from netslim.search.result import Candidate, Result
+from netslim.search.result import LIMITS, Candidate, Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _COSTS = {"ms": ("Latency (ms)", 1), "bytes": ("Size (KiB)", 2**10), "peak_ram": ("RAM (KiB)", 2**10)}
-LIMITS = {"max_ms": "ms", "max_bytes": "bytes", "max_ram": "peak_ram"}
-"""The field of a candidate that each limit bounds."""
 
 
 def plot_candidates(result: Result, path: PathLike | None = None, cost: str = "ms") -> "Figure":
@@ -37,7 +35,10 @@ def plot_candidates(result: Result, path: PathLike | None = None, cost: str = "m
     beyond = [each for each in scored if (drop_of(each) or 0.0) > worst]
     for precision, colour, marker in zip(("float", "int8"), plots.COLOURS, "os", strict=False):
         alike = [each for each in scored if each.precision == precision and each not in beyond]
-        mark([x for x in alike if x.drop is not None], precision, marker=marker, color=colour)
+        confirmed = [x for x in alike if x.drop is not None]
+        mark(confirmed, precision, marker=marker, color=colour)
+        for each in confirmed:
+            panel.errorbar(*place(each), yerr=each.drop_error, color=colour, linewidth=1, zorder=1)
         estimated = [x for x in alike if x.drop is None]
         mark(estimated, f"{precision}, estimate", marker=marker, color=colour, markerfacecolor="none")
     mark(beyond, "off the scale", marker="v" if sign < 0 else "^", color="0.4")
@@ -47,10 +48,9 @@ def plot_candidates(result: Result, path: PathLike | None = None, cost: str = "m
     mark([result.after], "chosen", marker="o", markersize=14, markerfacecolor="none", color=plots.COLOURS[2])
     panel.axhline(base, color="0.6", linewidth=0.8, zorder=1, label="original")
     budget: dict[str, Any] = {"color": "0.2", "linestyle": "--", "linewidth": 1}
-    limits = getattr(result, "limits", {})
-    if not limits:
+    if not result.limits:
         panel.axhline(base + sign * result.max_drop, label="budget", **budget)
-    for name, limit in limits.items():
+    for name, limit in result.limits.items():
         if LIMITS[name] == cost:
             panel.axvline(limit / unit, label="limit", **budget)
     _logarithmic(panel)

@@ -77,13 +77,12 @@ def compare(models: Mapping[str, Any], data: Any, batch_size: int | None = None)
     if not isinstance(models, Mapping) or not models:
         raise NetslimError('compare takes models by name, such as {"dense": model, "small": "small.onnx"}.')
     opened = {name: _opened(name, model) for name, model in models.items()}
-    source = as_source(data, split="test", model=next(iter(opened.values())))
-    found, timing = {}, None
+    sources = {name: as_source(data, split="test", model=model) for name, model in opened.items()}
+    source, found, timing = next(iter(sources.values())), {}, None
     for name, model in opened.items():
-        own = as_source(data, split="test", model=model) if found else source
-        score = evaluate(model, own)
+        score = evaluate(model, sources[name])
         if isinstance(model, nn.Module):
-            totals = summarise(model, own.example(2), with_reasons=False)
+            totals = summarise(model, sources[name].example(2), with_reasons=False)
             sizes = totals.bytes, totals.zipped_bytes, totals.weights - totals.zero_weights, totals.macs
             found[name] = Compared(score.top1, score.loss, *sizes)
         else:

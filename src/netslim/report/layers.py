@@ -1,6 +1,7 @@
 """The report's account of layers: what became of each, and why some kept their width."""
 
 import dataclasses
+import re
 from collections import defaultdict
 
 from netslim import graph
@@ -18,19 +19,28 @@ class Change:
     after: list[LayerCost]
     ms_before: float
     ms_after: float
+    kernels: tuple[str, str]
 
     @property
-    def stayed(self) -> bool:
-        return [layer.shape for layer in self.after] == [self.before.shape]
+    def kept_width(self) -> bool:
+        return [_width(layer) for layer in self.after] == [_width(self.before)]
 
     @property
     def fate(self) -> str:
         if len(self.after) != 1:
             return f"split at rank {self.after[0].outputs}" if self.after else "removed"
         old, new = self.before, self.after[0]
-        narrowed = (new.inputs, new.outputs) != (old.inputs, old.outputs)
-        coarser = len(old.shape) > 2 and new.shape[1:] != old.shape[1:]
-        return ", ".join(["narrowed"] * narrowed + ["lower resolution"] * coarser)
+        fates = {
+            "narrowed": not self.kept_width,
+            "fewer inputs": self.kept_width and new.inputs != old.inputs,
+            "lower resolution": bool(self.kernels[0]) and new.shape[1:] != old.shape[1:],
+            "kernel {} → {}".format(*self.kernels): self.kernels[0] != self.kernels[1],
+        }
+        return ", ".join(fate for fate, happened in fates.items() if happened)
+
+
+def _width(layer: LayerCost) -> tuple[int, ...]:
+    return (layer.outputs,) if layer.outputs else layer.shape[-1:]
 
 
 def changes(result: Result) -> list[Change]:
@@ -45,8 +55,21 @@ def changes(result: Result) -> list[Change]:
             name = name.rpartition(".")[0]
         heirs[name].append(layer)
     old_ms, new_ms = evidence.layer_ms
+    old, new = (
+        {
+            name: "×".join(map(str, getattr(layer, "kernel_size", ())))
+            for name, layer in network.named_modules()
+        }
+        for network in (evidence.original, result.model)
+    )
     return [
-        Change(layer, heirs[name], old_ms.get(name, 0.0), sum(new_ms.get(x.name, 0.0) for x in heirs[name]))
+        Change(
+            layer,
+            heirs[name],
+            old_ms.get(name, 0.0),
+            sum(new_ms.get(heir.name, 0.0) for heir in heirs[name]),
+            (old[name], new.get(name, "")),
+        )
         for name, layer in before.items()
         if layer.macs or layer.kind == "Embedding"
     ]
@@ -59,7 +82,8 @@ def obstacles(result: Result, layers: list[Change], selection: Selection) -> dic
     unpaid = "narrowing is possible, but the search found no cut that paid within the budget and the time"
     reasons = defaultdict(list)
     for layer in layers:
-        if layer.stayed and (name := layer.before.name):
+        if layer.kept_width and (name := layer.before.name):
             free = unpaid if layer.before.outputs != 1 else "one channel is the least"
-            reasons["named in ignore=" if selection.ignores(name) else fixed.get(name, free)].append(name)
+            reason = "named in ignore=" if selection.ignores(name) else fixed.get(name, free)
+            reasons[re.sub(r"\.\d+\.", ".*.", reason)].append(name)  # repeated blocks share a line
     return dict(sorted(reasons.items(), key=lambda item: item[0] == unpaid))

@@ -10,11 +10,11 @@ from netslim.errors import brief
 from netslim.files import atomic
 from netslim.pruning import Selection
 from netslim.report.answers import answers, data_address
-from netslim.report.candidates import LIMITS, drop_of, measure_of, plot_candidates
+from netslim.report.candidates import drop_of, measure_of, plot_candidates
 from netslim.report.layers import changes, obstacles
 from netslim.report.snippet import snippet
 from netslim.report.templating import render
-from netslim.search.result import Result
+from netslim.search.result import LIMITS, Result
 
 
 def add_report(result: Result, selection: Selection, output: Output) -> None:
@@ -38,11 +38,10 @@ def add_report(result: Result, selection: Selection, output: Output) -> None:
 
 
 def _page(result: Result, selection: Selection, output: Output, kept_float: list[str]) -> str:
-    limits = getattr(result, "limits", {})
-    costs = ["ms", *["bytes"] * (result.objective == "size"), *map(LIMITS.__getitem__, limits)]
+    costs = ["ms", *["bytes"] * (result.objective == "size"), *map(LIMITS.__getitem__, result.limits)]
     charts = [plots.encoded(plot_candidates(result, cost=cost), "svg") for cost in dict.fromkeys(costs)]
     layers = changes(result)
-    verdict, held = _verdict(result, limits)
+    verdict, held = _verdict(result)
     return render(
         "page.html",
         result=result,
@@ -68,23 +67,23 @@ def _headline(result: Result) -> str:
         return "The original stays"
     ratios = {"faster": result.speedup, "smaller": result.before.bytes / result.after.bytes}
     gains = " and ".join(f"{ratio:,.1f}× {word}" for word, ratio in ratios.items() if ratio >= 1.05)
+    if result.speedup < 0.95:  # a search for size may cost time
+        gains += f"{' but ' * bool(gains)}{1 / result.speedup:,.1f}× slower"
     drop = result.after.drop or 0.0
+    lost = format(drop, ".2f" if result.metric.startswith("top") else ".2g")
     return f"{gains or 'A little better'}, " + (
-        f"for {drop:.2g} points" if drop > 0 else "with no drop measured"
+        f"losing {lost} points" if drop > 0 else "with no drop measured"
     )
 
 
-def _verdict(result: Result, limits: dict[str, float]) -> tuple[str, bool]:
+def _verdict(result: Result) -> tuple[str, bool]:
     """A few words on the budget or the limits, and whether they are good news."""
-    if not limits:
-        budget = f"the budget of {result.max_drop:g} point{'s' * (result.max_drop != 1)}"
-        improved = result.after is not result.before
-        return f"Confirmed within {budget}" if improved else f"Nothing better within {budget}", improved
-    words = {
-        "max_ms": "{:.3g} ms".format,
-        "max_bytes": size_text,
-        "max_ram": lambda n: f"{size_text(n)} of RAM",
-    }
-    missed = [name for name, limit in limits.items() if getattr(result.after, LIMITS[name]) > limit]
-    named = " and ".join(words[name](limits[name]) for name in missed or limits)  # type: ignore[operator]
-    return f"{'Over' if missed else 'Within'} the limit of {named}", not missed
+    limits = [
+        f"{limit:.3g} ms" if name == "max_ms" else size_text(limit) + " of RAM" * (name == "max_ram")
+        for name, limit in result.limits.items()
+    ]
+    if limits:  # a run that misses one raises
+        return f"The most accurate file found within {' and '.join(limits)}", True
+    budget = f"the budget of {result.max_drop:g} point{'s' * (result.max_drop != 1)}"
+    improved = result.after is not result.before
+    return f"Confirmed within {budget}" if improved else f"Nothing better within {budget}", improved

@@ -74,7 +74,8 @@ class Sweep(Record):
                 panel.plot(amounts, tuned, ".-", color=colour, label=f"{pattern}, fine-tuned")
         if "%" in self.measure and min(p.score for p in self.points) < self.dense.score - 5:
             # A collapse would otherwise flatten the tenths of a point that decide the amount.
-            panel.set_yscale("symlog", linthresh=1, linscale=1.5)
+            panel.set_yscale("symlog", linthresh=1)
+            panel.set_ylabel(f"{panel.get_ylabel()},\nlogarithmic beyond 1")
             ticks = [-100, -30, -10, -3, -1, -0.5, 0, 0.5, 1, 3, 10]
             low, high = panel.get_ylim()
             panel.set_yticks(ticks, labels=[f"{tick:g}" for tick in ticks])
