@@ -51,7 +51,9 @@ class Bench:
         self._numbers = itertools.count()
         self.seconds = dict.fromkeys(PRECISIONS, 0.0)
         """That the latest export in each precision took."""
-        runner = self._export(original)
+        began, runner = time.monotonic(), self._export(original)
+        self.tracing = 2 * (time.monotonic() - began)
+        """About the seconds that saving the original as a .pt2 takes."""
         ms = runtimes.benchmark(runner, example, options.threads, self._timing_seconds)["model"].ms
         self.dense = self.anchor = self._entry(original, "the original", "float", runner, ms)
 

@@ -27,6 +27,8 @@ from netslim.search.squeeze import squeeze
 from netslim.training import Metric, pick_device
 from netslim.training.devices import Device
 
+_WRITING_SECONDS = 3
+
 
 def compress(
     model: nn.Module,
@@ -96,7 +98,9 @@ def compress(
         progress,
     )
     writable_folder(Path(out).expanduser())
-    deadline, suffix = Deadline(60 * minutes, progress), options.runtime.suffix
+    # Long runs write their finalists and report in the few percent that they may overrun.
+    seconds = 60 * minutes - max(min(_WRITING_SECONDS - 0.05 * 60 * minutes, 15 * minutes), 0)
+    deadline, suffix = Deadline(seconds, progress), options.runtime.suffix
     with seeded(seed):
         model = graph.copy_of(model).float().requires_grad_().to(pick_device(device))
         parts = job.read(model, data, validation, transform, options)
@@ -128,6 +132,7 @@ def _finish(contest: Contest, parts: job.Data, finished: bool) -> Result:
             f"No file met {name}={options.limits[name]:g}: the nearest had "
             f"{getattr(nearest, LIMITS[name]):g}. Raise the limit, or give more minutes."
         )
+    contest.publish()  # Ctrl-C may have come in the middle
     if best.network is bench.dense.network:
         graph.save(best.network, bench.example, folder.trainable)
     kept = contest.finalists or [best]

@@ -46,6 +46,7 @@ class Contest:
         self._mark = self.selection.mark(self.selection.reference)  # both of the best file
         self._rejected: Mark | None = None  # at selection, of the last file that failed its confirmation
         self._hopeless: Precision | None = None
+        self._published: Entry | None = None
         self._confirming = 0.0  # seconds that it took last time
         dense.candidate.score = self.confirmation.score
         dense.candidate.selection_drop = dense.candidate.drop = dense.candidate.drop_error = 0.0
@@ -57,13 +58,20 @@ class Contest:
         return self.options.excess(self.best.candidate) <= 1
 
     @property
-    def twin_seconds(self) -> float:
-        return 1.5 * self._confirming if self.options.cost_name == "ms" else 0.0
+    def closing_seconds(self) -> float:
+        """What `enter_twin` and saving the original will take."""
+        twin = 1.5 * self._confirming + min(self.bench.seconds.values()) if self._wants_twin else 0.0
+        return twin + self.bench.tracing * (self.best.network is self.bench.dense.network)
+
+    @property
+    def _wants_twin(self) -> bool:
+        timed = self.options.cost_name == "ms" and len(self.options.limits) < 2
+        return timed and self.best is not self.bench.dense
 
     def begin(self, earlier: Earlier | None) -> Outcome | None:
         """Publish the first answer: an earlier run's, timed again on this machine, or else the original."""
         if earlier is None or earlier.best == earlier.candidates[0]:
-            self._publish()
+            self.publish()
             return None
         bench, dense, old = self.bench, self.bench.dense, earlier.best
         network = dense.network
@@ -77,15 +85,18 @@ class Contest:
         self.candidates += [
             dataclasses.replace(x, ms=x.ms * scale) for x in earlier.candidates[1:] if x != old
         ]
-        entry.candidate = dataclasses.replace(old, ms=entry.candidate.ms)
-        self.precision, mark = old.precision, self.selection.mark(self._answers(self.selection, entry, False))
+        entry.candidate.moves, self.precision = old.moves, old.precision
         self.deadline.say(f"Resuming from {earlier.path}.")
-        if self.options.excess(entry.candidate) > 1:  # on a slower machine
-            entry.candidate.verdict = "over the limit"
-            self._note(entry.candidate)
-            return None
-        self._accept(entry, mark, self._answers(self.confirmation, entry, False))
-        return Outcome(self.options.cost(entry.candidate), mark, True)
+        mark = self.selection.mark(self._answers(self.selection, entry, in_time=False))
+        final, outputs = self._confirm(entry, in_time=False)
+        entry.candidate.selection_drop = mark.drop
+        if self._holds(final) and self.options.excess(entry.candidate) <= 1:
+            self._accept(entry, mark, outputs)
+            return Outcome(self.options.cost(entry.candidate), mark, True)
+        entry.candidate.verdict = "not confirmed on this machine"
+        self._note(entry.candidate)
+        self.publish()
+        return None
 
     def enter(self, network: Network, made_by: str, moves: dict[str, float]) -> Outcome | None:
         """Try the network in each precision, the cheaper one first, until one is accepted."""
@@ -159,16 +170,16 @@ class Contest:
     def enter_twin(self) -> None:
         """The best network in the other precision, which may be the faster one on another CPU."""
         best = self.best.candidate
-        if self.best is self.bench.dense or self.options.cost_name != "ms":
+        if not self._wants_twin:
             return
         for twin in self.bench.made(
             self.best.network, best.made_by, [x for x in PRECISIONS if x != best.precision]
         ):
             final, _ = self._confirm(twin)
-            holds = bool(self.options.limits) or final.bound <= self.options.max_drop
+            holds = self._holds(final)
             twin.candidate.verdict = "a finalist" if holds else "not confirmed within the budget"
-            self.finalists[-1:-1] = [twin] * holds
             self._note(twin.candidate)
+            self.finalists[-1:-1] = [twin] * holds
 
     def evidence(self) -> Evidence:
         exam, bench = self.confirmation, self.bench
@@ -203,13 +214,16 @@ class Contest:
             candidate.verdict, accepted = "no closer to the original than a rejected file", False
         elif self._improves(candidate):
             final, outputs = self._confirm(entry)
-            if accepted := limited or final.bound <= self.options.max_drop:
+            if accepted := self._holds(final):
                 self._accept(entry, mark, outputs)
             else:
                 candidate.verdict, self._rejected = "not confirmed within the budget", mark
         if not accepted:
             self._note(candidate)
         return Outcome(self.options.cost(candidate), mark, accepted)
+
+    def _holds(self, final: Mark) -> bool:
+        return bool(self.options.limits) or final.bound <= self.options.max_drop
 
     def _beats_rejected(self, mark: Mark) -> bool:
         """Whether a file is clearly unlike one that failed. Testing its likes would let one pass by luck."""
@@ -220,8 +234,8 @@ class Contest:
             or mark.smooth < other.smooth - mark.smooth_error / 2
         )
 
-    def _confirm(self, entry: Entry) -> tuple[Mark, Tensor]:
-        began, outputs = self.deadline.elapsed(), self._answers(self.confirmation, entry)
+    def _confirm(self, entry: Entry, in_time: bool = True) -> tuple[Mark, Tensor]:
+        began, outputs = self.deadline.elapsed(), self._answers(self.confirmation, entry, in_time)
         self._confirming = self.deadline.elapsed() - began
         mark, candidate = self.confirmation.mark(outputs), entry.candidate
         candidate.score, candidate.drop, candidate.drop_error = mark.score, mark.drop, mark.error
@@ -239,13 +253,15 @@ class Contest:
             if (x.candidate.macs, x.candidate.precision) != (entry.candidate.macs, entry.candidate.precision)
         ]
         self.finalists = [*others, entry][-_FINALISTS:]
-        self._publish()
+        self.publish()
 
-    def _publish(self) -> None:
-        if self.answered:
+    def publish(self) -> None:
+        """Bring the output folder up to date, if it is not."""
+        if self.answered and self._published is not self.best:
             record = {"after": self.best.candidate, "candidates": self.candidates}
             changed = self.best.network is not self.bench.dense.network
             self.folder.publish(self.best, record, self.bench.example if changed else None)
+            self._published = self.best
 
     def _answers(self, exam: Exam, entry: Entry, in_time: bool = True) -> Tensor:
         wide = runtimes.open_file(entry.runner.path)  # on all cores, unlike the deployment

@@ -1,7 +1,5 @@
 """The search within an accuracy budget: cut the best network so far as deeply as seems safe."""
 
-import time
-
 from netslim.graph import Network
 from netslim.search.moves import Move
 from netslim.search.rounds import Rounds, Trial
@@ -25,16 +23,17 @@ def descend(rounds: Rounds) -> None:
         base, moves = _next(rounds, steering, trials)
         if not moves:
             return
-        began, kept, left = time.monotonic(), min(move.kept for move in moves), deadline.left()
+        kept, left = min(move.kept for move in moves), deadline.left()
         # A deep cut is likely to be followed by another, so it gets less time than a last correction.
         later = rounds.overhead(kept)
         seconds = max(share * left, later * (1 + _TRAINING_PER_OVERHEAD * kept))
         last = left - seconds < (1 + _TRAINING_PER_OVERHEAD / 2) * later or share == 1
         seconds = left if last else seconds
         move, network = rounds.scout(base, moves, 0.4 * seconds)
+        seconds -= left - deadline.left()
         if len(trials) == 1 and not rounds.recovery.relearns:
             move, network = _checked(rounds, steering, base, move, network)
-        if trial := rounds.play(base, move, network, began + seconds):
+        if trial := rounds.play(base, move, network, min(seconds, deadline.left())):
             trials.append(trial)
             steering.learn(base.outcome.mark, move.error, trial.outcome.mark, trial.outcome.accepted)
             if trial.outcome.accepted is False and move.kept > _SMALL_STEP:
@@ -49,11 +48,11 @@ def _checked(
     """The first cut, or a milder one if it is plainly too deep. A lost round would cost far more."""
     healed = _UNHEALED * (1 - rounds.recovery.label_weight) * rounds.contest.measure(network).divergence
     room = base.outcome.mark.divergence + steering.headroom(base.outcome.mark)
-    if healed > 1.2 * room > 0 and (
-        milder := rounds.moves.within(base.network, move.error * 0.8 * room / healed)
-    ):
-        return (milder, milder.make()) if milder.key != move.key else (move, network)
-    return move, network
+    if not healed > 1.2 * room > 0:
+        return move, network
+    # The survey has just proved wrong, so it is not asked how far. Divergence grows faster than depth.
+    milder = rounds.moves.keeping(base.network, move.kept ** ((0.7 * room / healed) ** 0.6))
+    return (milder, milder.make()) if milder and milder.key != move.key else (move, network)
 
 
 def _next(rounds: Rounds, steering: Steering, trials: list[Trial]) -> tuple[Trial, list[Move]]:

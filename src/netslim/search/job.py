@@ -148,10 +148,10 @@ def identity(model: nn.Module, parts: Data, example: Inputs, options: Options) -
         options.output,
         options.seed,
     ]
+    code = getattr(options.metric, "__code__", None)
+    named = isinstance(options.metric, str | None)
     metric = (
-        getattr(options.metric, "__qualname__", type(options.metric).__name__)
-        if callable(options.metric)
-        else options.metric
+        options.metric if named else (code.co_code, code.co_names) if code else type(options.metric).__name__
     )
     shapes = [tuple(tensor.shape) for tensor in tensors(example)]
     described = (
@@ -163,7 +163,7 @@ def identity(model: nn.Module, parts: Data, example: Inputs, options: Options) -
         len(parts.held_out),
     )
     values = list(model.state_dict().values()), parts.held_out.sample(16).head(16), parts.held_out.labels
-    return hashlib.sha256(repr((described, digest(values), record_of(model))).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((described, digest(values))).encode()).hexdigest()[:16]
 
 
 def exams(

@@ -62,14 +62,14 @@ class Rounds:
     def further(self, trial: Trial) -> Move:
         return Move(trial.key, lambda: copy.deepcopy(trial.network), {})
 
-    def play(self, base: Trial, move: Move, network: Network, end: float) -> Trial | None:
-        """Train the move's network, so that it is judged by `end`."""
+    def play(self, base: Trial, move: Move, network: Network, seconds: float) -> Trial | None:
+        """Train and judge the move's network in this time."""
         self.count += 1
         moves = {
             kind: base.moves.get(kind, 1) * move.factors.get(kind, 1) for kind in base.moves | move.factors
         }
         judging = self.judging * max(move.kept, 0.5)
-        self.recovery.train(network, end - time.monotonic() - judging, 1 / math.prod(moves.values()))
+        self.recovery.train(network, seconds - judging, 1 / math.prod(moves.values()))
         title = f"{', '.join(move.factors)}; {_shape(network)}" if move.factors else "trained further"
         outcome = self._enter(network, f"round {self.count} ({title})", moves)
         retrained = 0 if move.factors else base.retrained + 1
@@ -92,7 +92,7 @@ class Rounds:
         began = time.monotonic()
         outcome = self.contest.enter(network, made_by, moves)
         self.judging = time.monotonic() - began
-        self.deadline.reserve = self.contest.twin_seconds
+        self.deadline.reserve = self.contest.closing_seconds
         return outcome
 
 

@@ -26,16 +26,16 @@ def squeeze(rounds: Rounds) -> None:
         if not move or not network:
             return
         seconds = max(0.08 * deadline.left(), min(2 * rounds.judging, deadline.left() / 3))
-        trial = rounds.play(trial, move, network, time.monotonic() + seconds) or trial
+        trial = rounds.play(trial, move, network, seconds) or trial
     for share in (0.25, 1.0) if contest.answered else ():
         move = rounds.further(trial)
-        trial = rounds.play(trial, move, move.make(), time.monotonic() + share * deadline.left()) or trial
+        trial = rounds.play(trial, move, move.make(), share * deadline.left()) or trial
 
 
 def _step(rounds: Rounds, base: Trial) -> tuple[Move | None, Network | None]:
     """An even share of the way to the limit that is missed by most. The last step is fitted by measuring."""
     options, moves, deadline = rounds.options, rounds.moves, rounds.deadline
-    latest = min((x for x in rounds.contest.candidates if x.moves == base.moves), key=options.excess)
+    latest = min((x for x in rounds.contest.candidates if x.moves in (base.moves, {})), key=options.excess)
     moves.name, power = options.tightest(latest), 1
     if moves.name == "peak_ram":
         power = MEMORY_POWER
