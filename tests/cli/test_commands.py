@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 import netslim
+from netslim import api
 from netslim.cli import main
 from netslim.cli.demo import demo
 
@@ -102,7 +103,10 @@ def test_compress_keeps_the_preprocessing_with_the_file():
     assert run(f"evaluate {result['path']} --data set.npz")["top1"] > 30
 
 
-def test_the_demo_ends_with_a_file_that_runs():
+def test_the_demo_ends_with_a_file_that_runs(monkeypatch):
+    # By samples, since a second of training on a loaded machine may teach it nothing.
+    train = netslim.train
+    monkeypatch.setattr(api, "train", lambda model, *_, **__: train(model, "set.npz", 1, batch_size=16))
     result = demo("demo", seconds=4)
     assert netslim.load(result.path)(torch.zeros(3, 1, 28, 28)).shape == (3, 10)
 
@@ -134,7 +138,7 @@ def test_training_is_not_lost_when_the_model_cannot_be_captured(capsys):
     [
         ("evaluate lenet6 --data set.npz", "Did you mean lenet5?"),
         ("evaluate a.pt2 --data none.npz", "no data at 'none.npz'"),
-        ("evaluate resnet20 --data set.npz", "1 channels"),
+        ("evaluate lenet5 --data set.npz --mean 0.1,0.2,0.3", "1 channels"),
         ("evaluate lenet5 --data shades", "which is which"),
         ("evaluate a.pt2 --data shades", "the class 'dark'"),
         ("train lenet5 classes=3 --data set.npz", "labels must be 0 to 2"),
