@@ -49,10 +49,11 @@ class Bench:
         self.careful = False
         """Whether int8 files leave their most sensitive layers in float."""
         self._numbers = itertools.count()
-        self.seconds = dict.fromkeys(PRECISIONS, 0.0)
-        """That the latest export in each precision took."""
         began, runner = time.monotonic(), self._export(original)
-        self.tracing = 2 * (time.monotonic() - began)
+        took = time.monotonic() - began
+        self.seconds: dict[Precision, float] = {"float": took, "int8": 2 * took}
+        """That the latest export in each precision took, or is expected to."""
+        self.tracing = 2 * took
         """About the seconds that saving the original as a .pt2 takes."""
         ms = runtimes.benchmark(runner, example, options.threads, self._timing_seconds)["model"].ms
         self.dense = self.anchor = self._entry(original, "the original", "float", runner, ms)

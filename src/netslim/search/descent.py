@@ -16,7 +16,9 @@ _SMALL_STEP = 0.9  # of the cost; one that fails is not worth more training whil
 def descend(rounds: Rounds) -> None:
     """Each round starts from trained weights, so no training is lost unless a cut goes too far."""
     contest, deadline = rounds.contest, rounds.deadline
-    steering = Steering(contest.selection, len(contest.confirmation.source), rounds.options.max_drop)
+    steering = Steering(
+        contest.selection, len(contest.confirmation.source), rounds.options.max_drop, rounds.recovery.gain
+    )
     trials = [rounds.first]
     rounds.moves.probe(rounds.first.network)
     for share in _SHARES:
@@ -26,8 +28,9 @@ def descend(rounds: Rounds) -> None:
         kept, left = min(move.kept for move in moves), deadline.left()
         # A deep cut is likely to be followed by another, so it gets less time than a last correction.
         later = rounds.overhead(kept)
-        seconds = max(share * left, later * (1 + _TRAINING_PER_OVERHEAD * kept))
+        seconds = max(share * left, min(later * (1 + _TRAINING_PER_OVERHEAD * kept), left / 2))
         last = left - seconds < (1 + _TRAINING_PER_OVERHEAD / 2) * later or share == 1
+        last &= len(trials) > 1 or left < 2 * later  # a first try is too blind to be the only one
         seconds = left if last else seconds
         move, network = rounds.scout(base, moves, 0.4 * seconds)
         seconds -= left - deadline.left()
@@ -70,6 +73,8 @@ def _next(rounds: Rounds, steering: Steering, trials: list[Trial]) -> tuple[Tria
     promising &= last.outcome.cost < _SMALL_STEP * base.outcome.cost
     if promising and last.retrained < 2:
         return last, [rounds.further(last)]
+    if len(trials) > 1 and rounds.deadline.left() < rounds.overhead(1):  # too late for another cut
+        return last, [rounds.further(last)] * (last.outcome.accepted is False)
     aim = _FIRST_AIM if len(trials) == 1 else 1.0
     added = aim * max(steering.headroom(base.outcome.mark), 0) + (1 - LASTING) * base.outcome.mark.divergence
     made = {trial.key: trial for trial in trials}

@@ -13,6 +13,7 @@ from netslim.graph import Network
 from netslim.graph.blocks import blocks, calls_by_layer
 from netslim.graph.cost import BATCH_NORMS, WEIGHTED, count_macs, count_parameters
 from netslim.graph.sizes import shape
+from netslim.runtimes import open_file
 from netslim.search.contest import Contest
 from netslim.training import Teacher, distill, evaluate
 from netslim.training.features import INPUT, LAST
@@ -21,52 +22,61 @@ _RELEARNING_SAMPLES = 300_000  # about what a small network needs to be trained 
 _MANY_LABELS = 10_000
 _MOST_FEATURES = 12
 _MAPPING_SHARE = 0.3  # of the MACs
-_FEATURE_WEIGHT = 500.0  # for a network of the original's size
+_UNDERFITTED = 5.0  # percent of its training labels that the original gets wrong
+_FEATURE_WEIGHT = 365.0  # for a network of the original's size
 _FEATURELESS = 0.15  # of the original's cost: what is left cannot hold its features
 _STEP_SECONDS = 0.015  # shorter steps spend their time in Python
 
 
 class Recovery:
+    """There are three ways. A short recovery imitates the original's inner features. With time to relearn
+    the task, its answers are enough. And an original that fits its own labels poorly is outdone by them.
+    """
+
     def __init__(self, original: Network, contest: Contest) -> None:
         self.original, self.contest, self.options = original, contest, contest.options
-        self.teacher = Teacher(original)
-        self.runs, self.label_weight = 0, self._label_weight()
+        self.teacher, self.runs = Teacher(original), 0
         # Samples a second in the latest training. A step costs about three of the file's passes.
         self.pace = 1e3 * self.options.batch_size / (3 * contest.bench.dense.candidate.ms)
+        source, missed = contest.bench.training, 0.0
+        labelled = source.labelled and contest.selection.task.classifies
+        if labelled and min(len(source), self.pace * contest.deadline.seconds / 1.5) >= _MANY_LABELS:
+            missed = 100 - (evaluate(original, source.sample(300), output=self.options.output).top1 or 100)
+        self.label_weight = min(max(0.04 * missed, 0.1), 0.6) if labelled else 0.0
+        self.gain = missed / 4 if missed > _UNDERFITTED and not self.relearns else 0.0
+        """The points that training on the labels is expected to add to the original's accuracy."""
+        self.keeps_norms = self.relearns or self.gain > 0
+        """Whether batch norms train. They allow large steps; folded ones are quicker, and lose nothing."""
 
     @property
     def relearns(self) -> bool:
         """Whether there is time to learn the task anew, and not only to recover what a cut disturbed."""
         return self.pace * self.contest.deadline.seconds >= _RELEARNING_SAMPLES
 
-    def _label_weight(self) -> float:
-        """Labels add to the original's answers as far as it gets them wrong, if there are many."""
-        source, task = self.contest.bench.training, self.contest.selection.task
-        if not (source.labelled and task.classifies):
-            return 0.0
-        if len(source) < _MANY_LABELS:
-            return 0.1
-        top1 = evaluate(self.original, source.sample(200), output=self.options.output).top1
-        return min(max(4 * (1 - (top1 or 100) / 100), 0.1), 0.6)
-
     def train(self, network: Network, seconds: float, kept: float) -> None:
         """`kept` is the network's share of the original's cost."""
         if seconds <= 0:
             return
         source, began = self.contest.bench.training, time.monotonic()
-        recipe: dict[str, Any] = {"label_weight": self.label_weight}
-        if not self.contest.selection.task.classifies:
-            recipe["loss"] = mse_loss
+        device = next(network.parameters()).device
+        recipe: dict[str, Any] = {} if self.contest.selection.task.classifies else {"loss": mse_loss}
         size = 2 ** round(math.log2(min(max(self.pace * _STEP_SECONDS, 32), 256, len(source))))
         # The default rate grows as networks shrink, which only large batches can bear.
-        recipe["lr_factor"] = min((size / 32) ** 0.5 * (count_parameters(network) / 5e5) ** 0.4, 1.0)
-        # Inner features teach far more in a short run than one answer a sample does, and steady the steps.
-        if kept > _FEATURELESS and not self.relearns:
-            weight = _FEATURE_WEIGHT * kept**2 * (1 - self.label_weight) ** 3
-            recipe |= {"features": self._features(network), "feature_weight": weight}
-            recipe["lr_factor"] *= 1.5
+        bearable = (size / 32) ** 0.5 * (count_parameters(network) / 5e5) ** 0.4
+        if self.gain:
+            recipe["lr_factor"] = min(bearable, 2.5)
+            if not self.runs and device.type == "cpu":  # the best file so far is still the original's
+                runner = open_file(self.contest.best.runner.path)
+                exact = self.contest.best.candidate.moves.keys() <= {"positions"}
+                self.teacher = Teacher(runner.__call__) if exact else self.teacher
+        elif kept > _FEATURELESS and not self.relearns:
+            # Inner features teach far more than one answer a sample does, and steady the steps.
+            recipe |= {"features": self._features(network), "feature_weight": _FEATURE_WEIGHT * kept**2}
+            recipe["lr_factor"] = 1.5 * min(bearable, 1.0)
+        else:
+            recipe["lr_factor"] = min(bearable, 1.0)
         self.runs += 1
-        with _steady(network):
+        with _steady(network, (nn.Embedding,) if self.keeps_norms else (nn.Embedding, *BATCH_NORMS)):
             history = distill(
                 network,
                 self.teacher,
@@ -74,9 +84,10 @@ class Recovery:
                 seconds=seconds,
                 batch_size=size,
                 optimizer="muon",
+                label_weight=self.label_weight,
                 output=self.options.output,
                 seed=self.options.seed * 100 + self.runs,
-                device=next(network.parameters()).device,
+                device=device,
                 progress=self.options.progress,
                 on_interrupt="raise",
                 **recipe,
@@ -106,12 +117,12 @@ class Recovery:
 
 
 @contextlib.contextmanager
-def _steady(network: Network) -> Iterator[None]:
-    """No dropout, since the network is short of capacity. Batch norms and embeddings stay as they are."""
+def _steady(network: Network, frozen: tuple[type[nn.Module], ...]) -> Iterator[None]:
+    """No dropout, since the network is short of capacity. Layers of the `frozen` kinds do not train."""
     rates = {
         layer: layer.p for layer in network.modules() if isinstance(layer, nn.modules.dropout._DropoutNd)
     }
-    layers = (layer for layer in network.modules() if isinstance(layer, (*BATCH_NORMS, nn.Embedding)))
+    layers = (layer for layer in network.modules() if isinstance(layer, frozen))
     held = [p for layer in layers for p in layer.parameters(recurse=False) if p.requires_grad]
     try:
         for layer in rates:

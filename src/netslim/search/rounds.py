@@ -32,12 +32,13 @@ class Rounds:
     def __init__(self, contest: Contest, resumed: Outcome | None) -> None:
         self.contest, self.options, self.deadline = contest, contest.options, contest.deadline
         self.moves, self.judging, self.count = Moves(contest), 0.0, 0
-        dense = contest.bench.dense
+        self.deadline.reserve, dense = contest.closing_seconds, contest.bench.dense
+        self.deadline.check()
         lean = without_unread_positions(dense.network)
-        teacher = self._folded(lean)
-        self.recovery = Recovery(teacher, contest)
+        self.recovery = Recovery(self._copy(lean, fold=True), contest)
+        start = self._copy(lean, fold=False) if self.recovery.keeps_norms else self.recovery.original
         exact = contest.selection.mark(contest.selection.reference)
-        self.first = Trial(teacher, Outcome(self.options.cost(dense.candidate), exact, True))
+        self.first = Trial(start, Outcome(self.options.cost(dense.candidate), exact, True))
         if resumed and contest.best.network is not dense.network:
             self.first = Trial(contest.best.network, resumed, contest.best.candidate.moves)
         elif lean is not dense.network:
@@ -46,12 +47,11 @@ class Rounds:
         elif not resumed:
             self._enter(dense.network, "the original", {})
 
-    def _folded(self, network: Network) -> Network:
-        """Without batch norms it trains faster, and loses nothing to statistics of other data."""
+    def _copy(self, network: Network, fold: bool) -> Network:
         network = copy.deepcopy(network)
         vars(network).pop("int8_ranges", None)  # they hold for the weights that they were learnt with
         norms = [name for name, layer in network.named_modules() if isinstance(layer, BATCH_NORMS)]
-        if not any(map(self.options.selection.ignores, norms)):
+        if fold and not any(map(self.options.selection.ignores, norms)):
             graph.fold_batch_norms(network)
         return network
 

@@ -18,8 +18,9 @@ class Steering:
     are often right, so each candidate's own drop is weighed in.
     """
 
-    def __init__(self, selection: Exam, confirming: int, max_drop: float) -> None:
-        self.max_drop = max_drop
+    def __init__(self, selection: Exam, confirming: int, max_drop: float, gain: float) -> None:
+        """`gain` is what training is expected to add to the original's score."""
+        self.max_drop, self.gain = max_drop, gain
         self.scale = math.sqrt(len(selection.source) / confirming)  # of standard errors, when confirming
         # A drop of a sample or two would be luck, and say nothing about the slope.
         least = 800 / len(selection.source) if selection.metric in ("top1", "top5") else 0
@@ -56,6 +57,8 @@ class Steering:
 
     def _drop(self, mark: Mark) -> float:
         """The measured drop and the one that its divergence suggests, each weighted by its precision."""
-        suggested = 0.7 * self.slope * mark.divergence
-        doubt = (0.7 * suggested + 0.05 * self.max_drop) ** 2
+        if not mark.divergence:  # the original
+            return -self.gain
+        harm = 0.7 * self.slope * mark.divergence
+        suggested, doubt = harm - self.gain, (0.7 * harm + self.gain + 0.05 * self.max_drop) ** 2
         return suggested + (mark.smooth - suggested) * doubt / (doubt + mark.smooth_error**2 + 1e-24)
