@@ -23,7 +23,8 @@ def create(run):
     data = run.source("cifar10", model)
     if not run.model:
         run.show("Training", netslim.train(model, data, epochs=1))
-        again = netslim.train(model, data.sample(16_000), epochs=1, batch_size=32, lr_factor=4)
+        more = data.sample(512 if run.quick else 16_000)
+        again = netslim.train(model, more, epochs=1, batch_size=32, lr_factor=4)
         run.show("Training on, at a higher rate", again)
     run.save(model, data, "base")
 
@@ -34,16 +35,16 @@ def prune(run):
     if run.reference:
         sparse, schedule = netslim.load(base), SparsitySchedule(0.5, "constant", include=layers)
         netslim.train(sparse, data, epochs=1, callbacks=[schedule])
-    else:
-        ranking = {"criterion": "taylor", "scope": "global", "samples": 256}
-        sparse = netslim.prune(base, data, 0.5, pattern="weights", include=layers, **ranking)
+    else:  # repair does most of the work, so that a few steps are enough
+        some = data.sample(64 if run.quick else 384)
+        sparse = netslim.prune(base, some, 0.5, pattern="weights", include=layers)
         for layer in sparse.modules():  # so short a run would only blur the norms' statistics
             if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 layer.requires_grad_(False)
-        netslim.distill(sparse, base, data.sample(128 if run.quick else 1024), epochs=1, lr_factor=0.2)
+        netslim.distill(sparse, base, some, epochs=1, lr_factor=0.1)
     run.save(sparse, data, "sparse")
-    some = halves(run, base)[0].sample(500)
-    run.show("50% sparse, on validation images", compare({"base": base, "sparse": sparse}, some))
+    held_out = halves(run, base)[0].sample(500)
+    run.show("50% sparse, on validation images", compare({"base": base, "sparse": sparse}, held_out))
 
 
 def compress(run):

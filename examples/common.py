@@ -50,14 +50,14 @@ def main(about, stages, minutes=None, **options):
     parser.add_argument("--out", type=Path, default=Path("netslim-out", Path(sys.argv[0]).stem))
     parser.add_argument("--quick", action="store_true", help="a short trial on a few samples")
     if minutes:
-        parser.add_argument("--minutes", type=float, help=f"for compress ({minutes}; 0.2 if quick)")
+        parser.add_argument("--minutes", type=float, help=f"for compress ({minutes}; 0.1 if quick)")
     for name, settings in options.items():
         parser.add_argument(f"--{name}", **settings)
     run = parser.parse_args(namespace=Run())
     if unknown := set(run.stages) - set(by_name):
         parser.error(f"there is no stage {unknown.pop()!r}; choose from {', '.join(by_name)}")
     if minutes and run.minutes is None:
-        run.minutes = 0.2 if run.quick else minutes
+        run.minutes = 0.1 if run.quick else minutes
     if run.data:
         os.environ["NETSLIM_DATA"] = str(run.data)
     run.out.mkdir(parents=True, exist_ok=True)
