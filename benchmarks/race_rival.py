@@ -1,5 +1,6 @@
 """What a skilled user assembles: Torch-Pruning, fine-tuning on labels and the runtime's int8."""
 
+import contextlib
 import copy
 import time
 
@@ -48,11 +49,12 @@ def rival(task, out):
         files = {"best": best}
         for form, int8 in {"float": None, "int8": task.train}.items():
             path = out / f"{name}-{form}.onnx"
-            files[form] = (
-                path if path == best else netslim.export(model, task.example, path, int8, batch_size=size)
-            )
+            with contextlib.suppress(netslim.NetslimError):  # int8 that collapses is refused
+                files[form] = (
+                    path if path == best else netslim.export(model, task.example, path, int8, batch_size=size)
+                )
         times = netslim.benchmark(files, task.example, seconds=1)
-        for form in sorted(("float", "int8"), key=lambda form: times[form].ms):
+        for form in sorted(files.keys() - {"best"}, key=lambda form: times[form].ms):
             if files[form] == best:
                 break
             mark = exam.mark(predict(netslim.load(files[form]), task.validation, batch_size=size))

@@ -73,7 +73,8 @@ class Bench:
             except NetslimError as error:
                 if isinstance(error.__cause__, OSError):
                     raise
-                self.deadline.say(f"{made_by} has no {precision} form: {str(error).split(': ', 1)[-1]}")
+                if not rough:
+                    self.deadline.say(f"{made_by} has no {precision} form: {str(error).split(': ', 1)[-1]}")
             self.seconds[precision] = time.monotonic() - began
         return self.timed(network, made_by, runners, 0.3 if rough else 1)
 

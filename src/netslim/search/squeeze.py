@@ -33,7 +33,7 @@ def squeeze(rounds: Rounds) -> None:
 
 
 def _step(rounds: Rounds, base: Trial) -> tuple[Move | None, Network | None]:
-    """An even share of the way to the limit that is missed by most. The last step is fitted by measuring."""
+    """An even share of the way to the limit that is missed by most."""
     options, moves, deadline = rounds.options, rounds.moves, rounds.deadline
     latest = min((x for x in rounds.contest.candidates if x.moves in (base.moves, {})), key=options.excess)
     moves.name, power = options.tightest(latest), 1
@@ -43,14 +43,22 @@ def _step(rounds: Rounds, base: Trial) -> tuple[Move | None, Network | None]:
     affordable = max(deadline.left() / (4 * rounds.overhead(1) + 1e-9), 1)
     steps = int(min(math.ceil(math.log(needed) / math.log(2 * DEEPEST_CUT)), affordable))
     keep = needed ** (power / steps)
-    if steps > 1:
-        merges = moves.merges(base.network)[:1] if rounds.recovery.relearns else []
-        offers = [*filter(None, [moves.keeping(base.network, keep)]), *merges]
-        return rounds.scout(base, offers, 0.04 * deadline.left()) if offers else (None, None)
+    cut, merges = moves.keeping(base.network, keep), moves.merges(base.network)[:1]
+    # A merged pool must be relearnt, but is also the last resort once every layer is as narrow as it gets.
+    merges *= rounds.recovery.relearns or not cut or cut.kept > 1.2 * keep
+    if steps > 1 or merges:
+        offers = [*filter(None, [cut]), *merges]
+        return rounds.scout(base, offers, 0.1 * deadline.left()) if offers else (None, None)
+    return _fitted(rounds, base, keep, power)
+
+
+def _fitted(rounds: Rounds, base: Trial, keep: float, power: int) -> tuple[Move | None, Network | None]:
+    """The cut that comes closest under the limit, found by measuring untrained files."""
+    options, moves, deadline = rounds.options, rounds.moves, rounds.deadline
     tried: list[tuple[float, Move, Network]] = []
     for _ in range(_CORRECTIONS):
         began = time.monotonic()
-        move = moves.keeping(base.network, min(keep, 0.98)) or next(iter(moves.merges(base.network)), None)
+        move = moves.keeping(base.network, min(keep, 0.98))
         if not move or any(move.key == other.key for _, other, _ in tried):
             break
         network = move.make()
