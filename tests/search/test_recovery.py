@@ -56,7 +56,7 @@ def test_training_mends_a_deep_cut(way, monkeypatch, tmp_path):
     netslim.compress(model, samples(1500), samples(2000), objective="size", out=tmp_path, device="cpu")
     assert all(parameter.requires_grad for parameter in found["network"].parameters())
     if way == "labels":
-        assert found["gain"] > 0 and found["trained"].drop < -2
+        assert found["gain"] > 0 and found["trained"].score > found["cut"].score
     else:
         assert found["gain"] == 0 and found["trained"].divergence < found["cut"].divergence / 2
 

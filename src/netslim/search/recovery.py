@@ -13,7 +13,6 @@ from netslim.graph import Network
 from netslim.graph.blocks import blocks, calls_by_layer
 from netslim.graph.cost import BATCH_NORMS, WEIGHTED, count_macs, count_parameters
 from netslim.graph.sizes import shape
-from netslim.runtimes import open_file
 from netslim.search.contest import Contest
 from netslim.training import Teacher, distill, evaluate
 from netslim.training.features import INPUT, LAST
@@ -23,15 +22,13 @@ _MANY_LABELS = 10_000
 _MOST_FEATURES = 12
 _MAPPING_SHARE = 0.3  # of the MACs
 _UNDERFITTED = 5.0  # percent of its training labels that the original gets wrong
-_FEATURE_WEIGHT = 365.0  # for a network of the original's size
+_FEATURE_WEIGHT = 500.0  # for a network of the original's size
 _FEATURELESS = 0.15  # of the original's cost: what is left cannot hold its features
 _STEP_SECONDS = 0.015  # shorter steps spend their time in Python
 
 
 class Recovery:
-    """There are three ways. A short recovery imitates the original's inner features. With time to relearn
-    the task, its answers are enough. And an original that fits its own labels poorly is outdone by them.
-    """
+    """A short recovery imitates the original's inner features. With time to relearn, its answers will do."""
 
     def __init__(self, original: Network, contest: Contest) -> None:
         self.original, self.contest, self.options = original, contest, contest.options
@@ -43,9 +40,9 @@ class Recovery:
         if labelled and min(len(source), self.pace * contest.deadline.seconds / 1.5) >= _MANY_LABELS:
             missed = 100 - (evaluate(original, source.sample(300), output=self.options.output).top1 or 100)
         self.label_weight = min(max(0.04 * missed, 0.1), 0.6) if labelled else 0.0
-        self.gain = missed / 4 if missed > _UNDERFITTED and not self.relearns else 0.0
+        self.gain = missed / 8 if missed > _UNDERFITTED and not self.relearns else 0.0
         """The points that training on the labels is expected to add to the original's accuracy."""
-        self.keeps_norms = self.relearns or self.gain > 0
+        self.keeps_norms = self.relearns
         """Whether batch norms train. They allow large steps; folded ones are quicker, and lose nothing."""
 
     @property
@@ -63,18 +60,12 @@ class Recovery:
         size = 2 ** round(math.log2(min(max(self.pace * _STEP_SECONDS, 32), 256, len(source))))
         # The default rate grows as networks shrink, which only large batches can bear.
         bearable = (size / 32) ** 0.5 * (count_parameters(network) / 5e5) ** 0.4
-        if self.gain:
-            recipe["lr_factor"] = min(bearable, 2.5)
-            if not self.runs and device.type == "cpu":  # the best file so far is still the original's
-                runner = open_file(self.contest.best.runner.path)
-                exact = self.contest.best.candidate.moves.keys() <= {"positions"}
-                self.teacher = Teacher(runner.__call__) if exact else self.teacher
-        elif kept > _FEATURELESS and not self.relearns:
-            # Inner features teach far more than one answer a sample does, and steady the steps.
-            recipe |= {"features": self._features(network), "feature_weight": _FEATURE_WEIGHT * kept**2}
-            recipe["lr_factor"] = 1.5 * min(bearable, 1.0)
-        else:
-            recipe["lr_factor"] = min(bearable, 1.0)
+        recipe["lr_factor"] = min(bearable, 1.0)
+        if kept > _FEATURELESS and not self.relearns:
+            # Inner features teach far more than one answer a sample does.
+            weight = _FEATURE_WEIGHT * kept**2 * (1 - self.label_weight) ** 3
+            recipe |= {"features": self._features(network), "feature_weight": weight}
+            recipe["lr_factor"] *= 0.6 if self.gain else 1.5  # labels that disagree make the steps noisy
         self.runs += 1
         with _steady(network, (nn.Embedding,) if self.keeps_norms else (nn.Embedding, *BATCH_NORMS)):
             history = distill(
