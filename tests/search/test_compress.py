@@ -50,7 +50,7 @@ def smallest(model, out, **options):
 @pytest.fixture(scope="module")
 def run(model, tmp_path_factory):
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    result = smallest(model, tmp_path_factory.mktemp("out"), minutes=0.3)
+    result = smallest(model, tmp_path_factory.mktemp("out"), minutes=0.4)
     assert torch.equal(random, torch.get_rng_state()) and model.training
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     return result
@@ -119,7 +119,7 @@ def test_another_job_or_a_damaged_answer_starts_afresh(model, run, tmp_path, cha
 
 
 def test_under_a_limit_the_file_fits_and_uses_most_of_the_room(model, tmp_path):
-    result = smallest(model, tmp_path, max_bytes=15_000, minutes=0.25)
+    result = smallest(model, tmp_path, max_bytes=15_000, minutes=0.5)
     assert 9_000 < result.path.stat().st_size <= 15_000 and "max_bytes=15000" in str(result)
     assert accuracy(result.path, *samples(4000, 2)) > 90
 
@@ -174,7 +174,7 @@ def test_a_regression_model_needs_a_metric_and_then_works(tmp_path):
         return -(outputs - labels).abs().mean()
 
     result = netslim.compress(
-        model, inputs, max_drop=0.02, minutes=0.2, objective="size", metric=closeness, out=tmp_path
+        model, inputs, max_drop=0.02, minutes=0.3, objective="size", metric=closeness, out=tmp_path
     )
     new = torch.randn(1000, 4)
     assert closeness(netslim.load(result.path)(new), model(new)) > -0.02

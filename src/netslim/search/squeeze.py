@@ -10,6 +10,7 @@ from netslim.search.rounds import Rounds, Trial
 
 _AIM = 0.96  # of the limit, since timings vary
 _CORRECTIONS = 4
+_RUINOUS = 0.1  # of the outputs' variance
 _MOST_ROUNDS = 12
 
 
@@ -44,8 +45,8 @@ def _step(rounds: Rounds, base: Trial) -> tuple[Move | None, Network | None]:
     steps = int(min(math.ceil(math.log(needed) / math.log(2 * DEEPEST_CUT)), affordable))
     keep = needed ** (power / steps)
     cut, merges = moves.keeping(base.network, keep), moves.merges(base.network)[:1]
-    # A merged pool must be relearnt, but is also the last resort once every layer is as narrow as it gets.
-    merges *= rounds.recovery.relearns or not cut or cut.kept > 1.2 * keep
+    # A merged pool must be relearnt, but so must a ruinous cut.
+    merges *= rounds.recovery.relearns or not cut or cut.kept > 1.2 * keep or cut.error > _RUINOUS
     if steps > 1 or merges:
         offers = [*filter(None, [cut]), *merges]
         return rounds.scout(base, offers, 0.1 * deadline.left()) if offers else (None, None)
