@@ -1,6 +1,6 @@
 """Whether the budget holds on new data: seeded short runs of `compress`, scored on images that chose nothing.
 
-python benchmarks/budget.py DATA [--runs 20] [--seconds 15]
+python benchmarks/budget.py DATA [--runs 20] [--seconds 15] [--max-drop 2]
 
 DATA holds fashion-mnist/. Even seeds validate on 4,000 images that the model never saw. Odd seeds get no
 validation data, so that a share of the model's own training set is held out.
@@ -21,6 +21,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--max-drop", type=float, default=2)
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "netslim-race"))
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
@@ -31,16 +32,16 @@ def main():
         with tempfile.TemporaryDirectory() as out:
             options = {"batch_size": 64, "seed": seed, "out": out, "progress": False}
             result = netslim.compress(
-                task.model, task.train, validation, task.max_drop, args.seconds / 60, **options
+                task.model, task.train, validation, args.max_drop, args.seconds / 60, **options
             )
             drop = dense - netslim.evaluate(result.path, task.test).top1
-        over += drop > task.max_drop
+        over += drop > args.max_drop
         print(
             f"seed {seed:2}: {result.speedup:5.2f}x in {result.seconds:.0f} s, "
             f"drop {result.after.drop:5.2f} confirmed and {drop:5.2f} on test",
             flush=True,
         )
-    print(f"{over} of {args.runs} runs lost more than {task.max_drop} points, on {cpu_name()}.")
+    print(f"{over} of {args.runs} runs lost more than {args.max_drop} points, on {cpu_name()}.")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,9 @@ def _next(rounds: Rounds, steering: Steering, trials: list[Trial]) -> tuple[Tria
         return last, [rounds.further(last)]
     if len(trials) > 1 and rounds.deadline.left() < rounds.overhead(1):  # too late for another cut
         return last, [rounds.further(last)] * (last.outcome.accepted is False)
-    aim = _FIRST_AIM if len(trials) == 1 else 1.0
+    # With no cut accepted and half the time gone, a sure gain is worth more than a large one.
+    late = rounds.deadline.left() < rounds.deadline.seconds / 2
+    aim = _FIRST_AIM if base is trials[0] and (len(trials) == 1 or late) else 1.0
     added = aim * max(steering.headroom(base.outcome.mark), 0) + (1 - LASTING) * base.outcome.mark.divergence
     made = {trial.key: trial for trial in trials}
     cut = rounds.moves.within(base.network, added / steering.growth)
