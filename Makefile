@@ -1,7 +1,9 @@
 PYTHON ?= python3
+# Known releases, so that a new one can neither fail the checks nor send pip on a search of hours.
+LOCK ?= constraints.txt
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint lock
 
 demo: .venv/core.stamp
 	$(BIN)/netslim demo
@@ -15,6 +17,11 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+lock:
+	rm -rf .venv
+	$(MAKE) LOCK= .venv/dev.stamp
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -22,6 +29,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev]"
+.venv/dev.stamp: pyproject.toml $(LOCK) | $(BIN)/python
+	$(BIN)/pip install -q -e ".[dev]" $(addprefix -c ,$(LOCK))
 	touch $@
