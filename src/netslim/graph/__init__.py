@@ -4,9 +4,8 @@ from netslim.graph.archive import from_program, load, save
 from netslim.graph.capture import capture
 from netslim.graph.copying import copy_of
 from netslim.graph.groups import Group, fixed_widths, groups
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
-from netslim.graph.nodes import named_arguments
+from netslim.graph.nodes import named_arguments, operator_name
 from netslim.graph.simplify import explain, shrink, simplify
 from netslim.graph.sizes import is_tensor, shape
 from netslim.graph.tidy import fold_batch_norms

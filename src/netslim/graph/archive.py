@@ -118,9 +118,7 @@ def _foreign_conditions(program: ExportedProgram, network: Network) -> list[str]
         return f"({specs[match[1]].sizes[int(match[2])]})" if match[1] in specs else match[0]
 
     guards = [re.sub(r"L\['(\w+)'\]\.size\(\)\[(\d+)\]", size, guard) for guard in program._guards_code]
-    if any(
-        "L[" in guard for guard in guards
-    ):  # about something else, so only the example is known to be safe
+    if any("L[" in guard for guard in guards):  # about something else, so only the example is known safe
         return [f"{a} == {b}" for leaf in specs.values() for a, b in zip(leaf.sizes, leaf.shape, strict=True)]
     for symbol, bounds in program.range_constraints.items():
         guards += [f"{symbol} >= {bounds.lower}"] * bool(bounds.lower > 2)

@@ -6,13 +6,13 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from netslim.calls import Inputs, rebatch, seeded, tensors
 from netslim.graph.capture import capture_copy, precision
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
+from netslim.graph.nodes import copied, operator_name
 from netslim.graph.sizes import Spec
 from netslim.graph.verify import compare, run
 
@@ -55,8 +55,7 @@ def _called(network: Network, values: Any) -> Inputs:
 
 def _relaxed(network: Network, size: int) -> Network:
     """A guess: a new shape that starts with a multiple of the batch size grows with the batch."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(network.graph, {}))
+    graph = copied(network.graph)
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_after(inputs[-1]):
         batch = graph.call_function(torch.ops.aten.sym_size.int, (inputs[0], 0))

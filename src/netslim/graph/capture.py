@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 
 from netslim.calls import Inputs, move_to, rebatch
 from netslim.errors import NetslimError
-from netslim.graph.inplace import operator_name
 from netslim.graph.lift import lift
 from netslim.graph.network import Network, carry
+from netslim.graph.nodes import operator_name
 from netslim.graph.sizes import Spec, is_tensor, spec
 from netslim.graph.tracing import conditions, exportable, trace
 from netslim.graph.verify import compare, run

@@ -6,18 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from netslim.graph.nodes import copied, operator_name
 from netslim.graph.sizes import is_tensor, spec
 
 aten = torch.ops.aten
 
 # These may return their input, although their schema does not say so.
 _SILENT_VIEWS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as", "einsum"}
-
-
-def operator_name(node: fx.Node) -> str:
-    """An ATen operator's name without its overload, such as `relu`; otherwise the empty string."""
-    target = node.target
-    return target._opname if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" else ""
 
 
 def remove_inplace(graph: fx.Graph) -> None:
@@ -53,8 +48,7 @@ def remove_inplace(graph: fx.Graph) -> None:
 
 def with_inplace_restored(graph: fx.Graph) -> fx.Graph:
     """A copy for eager execution, where the model's in-place activations save an allocation again."""
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
+    copy = copied(graph)
     for node in copy.nodes:
         if "inplace" in node.meta and len(node.all_input_nodes) == 1:
             source = node.args[0]

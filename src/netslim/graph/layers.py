@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import unused_name
-from netslim.graph.nodes import constant_values, named_arguments
+from netslim.graph.nodes import constant_values, named_arguments, operator_name
 from netslim.graph.sizes import shape
 
 Arguments = dict[str, Any]
@@ -91,9 +90,8 @@ def _title(node: fx.Node, held: list[fx.Node], layer: nn.Module, state: dict[str
     owner, _, leaf = next((name for name in names if "bias" not in name), names[0]).rpartition(".")
     if leaf.startswith(("weight", "running_")):
         return owner or "layer"
-    return f"{owner}.{leaf.removesuffix('_weight') if leaf.endswith('_weight') else leaf + '_layer'}".lstrip(
-        "."
-    )
+    leaf = leaf.removesuffix("_weight") if leaf.endswith("_weight") else f"{leaf}_layer"
+    return f"{owner}.{leaf}".lstrip(".")
 
 
 def _register(title: str, layer: nn.Module, parts: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from netslim.graph.inplace import remove_inplace
 from netslim.graph.interface import Interface
 from netslim.graph.layers import lift_layers
 from netslim.graph.network import Network, unused_name
+from netslim.graph.nodes import copied
 from netslim.graph.normalize import normalize, prune_unused
 from netslim.graph.sizes import Size, Spec, spec
 from netslim.graph.tracing import formula_text
@@ -28,8 +29,7 @@ def lift(program: ExportedProgram, positional: Sequence[str], defaults: dict[str
     signature = program.graph_signature
     if any(output.kind != OutputKind.USER_OUTPUT for output in signature.output_specs):
         raise NetslimError("The program returns updates to its own state. Export it without decompositions.")
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(program.graph, {}))
+    graph = copied(program.graph)
     parts: dict[str, Any] = {}
     _inline_wrappers(graph, program.graph_module, parts)
     sizes = _Sizes(graph)
@@ -61,11 +61,9 @@ def lift(program: ExportedProgram, positional: Sequence[str], defaults: dict[str
     used = {str(n.target): parts[str(n.target)] for n in graph.nodes if n.op in ("call_module", "get_attr")}
 
     interface = _interface(program, list(positional), defaults, tuple(leaves), tuple(pinned))
-    like = next(
-        (t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()), torch.empty(0)
-    )
-    weights = (t for t in state.values() if isinstance(t, nn.Parameter) and t.is_floating_point())
-    return Network(graph, used, interface, next(weights, like).detach())
+    floats = [t for t in state.values() if isinstance(t, Tensor) and t.is_floating_point()]
+    like = min(floats, key=lambda t: not isinstance(t, nn.Parameter), default=torch.empty(0))
+    return Network(graph, used, interface, like.detach())
 
 
 class _Sizes:

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
-from netslim.graph.nodes import like, named_arguments
+from netslim.graph.nodes import like, named_arguments, operator_name
 from netslim.graph.sizes import shape, spec
 
 _ACTIVATIONS = (

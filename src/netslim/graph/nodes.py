@@ -10,6 +10,19 @@ from torch import Tensor, fx, nn
 from netslim.graph.sizes import Spec
 
 
+def operator_name(node: fx.Node) -> str:
+    """An ATen operator's name without its overload, such as `relu`; otherwise the empty string."""
+    target = node.target
+    return target._opname if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" else ""
+
+
+def copied(graph: fx.Graph) -> fx.Graph:
+    """The same nodes in a plain graph, without the original's own calling convention."""
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by their schema names, defaults included."""
     return {

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import unused_name
-from netslim.graph.nodes import add_call, add_tensor, named_arguments, set_argument
+from netslim.graph.nodes import add_call, add_tensor, named_arguments, operator_name, set_argument
 from netslim.graph.sizes import Spec, is_tensor, reshape_blocks, shape, spec
 
 aten = torch.ops.aten

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
-from netslim.graph.nodes import add_call, named_arguments
+from netslim.graph.nodes import add_call, named_arguments, operator_name
 from netslim.graph.sizes import is_tensor, reshape_blocks, shape, spec
 
 aten = torch.ops.aten

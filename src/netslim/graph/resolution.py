@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import fx, nn
 
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
+from netslim.graph.nodes import operator_name
 from netslim.graph.sizes import shape
 
 _LEAST_SIDE = 16

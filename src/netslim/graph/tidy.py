@@ -5,9 +5,8 @@ import collections
 import torch
 from torch import fx, nn
 
-from netslim.graph.inplace import operator_name
 from netslim.graph.network import Network
-from netslim.graph.nodes import like, named_arguments
+from netslim.graph.nodes import like, named_arguments, operator_name
 from netslim.graph.sizes import shape
 from netslim.graph.units import doubles
 
@@ -54,9 +53,8 @@ def fold_batch_norms(network: Network) -> None:
         calls[node.target] -= 1
         if not (calls[node.target] or calls[f"{node.target}.weight"] or calls[f"{node.target}.bias"]):
             owner, _, name = node.target.rpartition(".")
-            rest = (
-                nn.ModuleDict(dict(norm.named_children())) if norm._modules else nn.Identity()
-            )  # later indices stay put
+            # A placeholder stays, so that later indices do too.
+            rest = nn.ModuleDict(dict(norm.named_children())) if norm._modules else nn.Identity()
             network.get_submodule(owner)._modules[name] = rest
     network.recompile()
 

@@ -92,9 +92,7 @@ class Observer:
         while step > 1 and np.gcd(step, values.numel()) > 1:  # so that every channel and position is visited
             step += 1
         bins = (values.flatten()[:: max(step, 1)].float() - low).div_((high - low) or 1).mul_(_BINS)
-        counts = (
-            bins.short().clamp_(max=_BINS - 1).bincount(minlength=_BINS).float()
-        )  # histc is 4 times slower
+        counts = bins.short().clamp_(max=_BINS - 1).bincount(minlength=_BINS).float()  # 4x as fast as histc
         counts *= values.numel() / counts.sum()
         counts[[0, -1]] = counts[[0, -1]].clamp(min=1)  # the sample may have skipped the extremes
         self.histograms.append((torch.linspace(low, high, 2 * _BINS + 1)[1::2], counts))

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from netslim.calls import Inputs, plain, tensors
 from netslim.errors import NetslimError
 from netslim.graph import Network, is_tensor, operator_name, to_program
+from netslim.graph.nodes import copied
 from netslim.graph.sizes import evaluate, spec
 from netslim.graph.tracing import Dynamic
 from netslim.runtimes.calibration import learned_ranges
@@ -56,8 +57,7 @@ class Flat:
 
 def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     """A module whose graph can be edited. It shares the layers."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph = copied(module.graph)
     return fx.GraphModule(module, graph).eval()
 
 

@@ -12,16 +12,15 @@ from netslim.calls import Inputs
 from netslim.data import Source
 from netslim.errors import NetslimError
 from netslim.graph import Network
-from netslim.graph.cost import layer_costs
+from netslim.graph.cost import LayerCost, layer_costs
 from netslim.runtimes import Runner
 from netslim.runtimes.int8 import calibration_batches
 from netslim.runtimes.simulation import rank_layers
 from netslim.search.costs import Latency
 from netslim.search.deadline import Deadline
 from netslim.search.job import Options
+from netslim.search.precisions import PRECISIONS, Precisions
 from netslim.search.result import Candidate, Precision
-
-PRECISIONS: tuple[Precision, ...] = ("float", "int8")
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +28,7 @@ class Entry:
     network: Network
     runner: Runner
     candidate: Candidate
+    layers: list[LayerCost]
 
 
 class Bench:
@@ -46,8 +46,7 @@ class Bench:
         self.training, self.example, self.options = training, example, options
         self.scratch, self.deadline = scratch, deadline
         self.latency = {precision: Latency(options.batch_size, precision) for precision in PRECISIONS}
-        self.careful = False
-        """Whether int8 files leave their most sensitive layers in float."""
+        self.precisions = Precisions()
         self._numbers = itertools.count()
         began, runner = time.monotonic(), self._export(original)
         took = time.monotonic() - began
@@ -56,12 +55,17 @@ class Bench:
         self.tracing = 2 * took
         """About the seconds that saving the original as a .pt2 takes."""
         ms = runtimes.benchmark(runner, example, options.threads, self._timing_seconds)["model"].ms
-        self.dense = self.anchor = self._entry(original, "the original", "float", runner, ms)
+        self.dense = self.anchor = self._entry(original, "the original", {}, "float", runner, ms)
 
     def made(
-        self, network: Network, made_by: str, precisions: Collection[Precision], rough: bool = False
+        self,
+        network: Network,
+        made_by: str,
+        moves: dict[str, float],
+        precisions: Collection[Precision],
+        rough: bool = False,
     ) -> list[Entry]:
-        """The network's timed files. A `rough` one is only good for timing."""
+        """The network's timed files, the cheapest first. A `rough` one is only good for timing."""
         runners: dict[Precision, Runner] = {}
         for precision in precisions:
             self.deadline.check(self.seconds[precision])
@@ -76,26 +80,35 @@ class Bench:
                 if not rough:
                     self.deadline.say(f"{made_by} has no {precision} form: {str(error).split(': ', 1)[-1]}")
             self.seconds[precision] = time.monotonic() - began
-        return self.timed(network, made_by, runners, 0.3 if rough else 1)
+        return self.timed(network, made_by, moves, runners, 0.3 if rough else 1)
+
+    def rough(self, network: Network) -> list[Entry]:
+        """An untrained cut in the planned precision, to learn what it costs."""
+        return self.made(network, "A trial cut", {}, [self.precisions.planned], rough=True)
 
     def timed(
-        self, network: Network, made_by: str, runners: Mapping[Precision, Runner], effort: float = 1
+        self,
+        network: Network,
+        made_by: str,
+        moves: dict[str, float],
+        runners: Mapping[Precision, Runner],
+        effort: float = 1,
     ) -> list[Entry]:
         if not runners:
             return []
         files = dict([("anchor", self.anchor.runner), *runners.items()])
         timings = runtimes.benchmark(files, self.example, self.options.threads, effort * self._timing_seconds)
-        return [
-            self._entry(
-                network, made_by, precision, runner, self.anchor.candidate.ms / timings[precision].ratio
-            )
+        anchor = self.anchor.candidate.ms
+        entries = [
+            self._entry(network, made_by, moves, precision, runner, anchor / timings[precision].ratio)
             for precision, runner in runners.items()
         ]
+        return sorted(entries, key=lambda entry: self.options.cost(entry.candidate))
 
     def layer_ms(self, entry: Entry) -> dict[str, float]:
         """The file's time, divided among its layers by the fitted costs."""
-        cost, layers = self.latency[entry.candidate.precision], layer_costs(entry.network, self.example)
-        costs = {name: cost(x, x.inputs, x.outputs) for name, x in layers.items() if x.inputs}
+        cost = self.latency[entry.candidate.precision]
+        costs = {x.name: cost(x, x.inputs, x.outputs) for x in entry.layers if x.inputs}
         return {name: entry.candidate.ms * each / sum(costs.values()) for name, each in costs.items()}
 
     def new_path(self) -> Path:
@@ -115,7 +128,7 @@ class Bench:
     def _int8(self, network: Network, rough: bool) -> dict[str, Any]:
         if rough:
             return {"int8": self.training, "samples": 4, "keep_float": ()}
-        if not self.careful:
+        if not self.precisions.careful:
             return {"int8": self.training}
         ranked = rank_layers(network, calibration_batches(self.training, 64))
         return {"int8": self.training, "keep_float": ranked[: max(len(ranked) // 4, 1)]}
@@ -128,11 +141,19 @@ class Bench:
         return runtimes.open_file(path, self.options.threads)
 
     def _entry(
-        self, network: Network, made_by: str, precision: Precision, runner: Runner, ms: float
+        self,
+        network: Network,
+        made_by: str,
+        moves: dict[str, float],
+        precision: Precision,
+        runner: Runner,
+        ms: float,
     ) -> Entry:
         layers = list(layer_costs(network, self.example).values())
         if any(layer.inputs for layer in layers):
             self.latency[precision].observe(layers, ms)
         parameters, macs = (sum(getattr(layer, key) for layer in layers) for key in ("parameters", "macs"))
-        candidate = Candidate(made_by, precision, ms, runner.size, parameters, macs, runner.peak_ram)
-        return Entry(network, runner, candidate)
+        candidate = Candidate(
+            made_by, precision, ms, runner.size, parameters, macs, runner.peak_ram, moves=moves
+        )
+        return Entry(network, runner, candidate, layers)

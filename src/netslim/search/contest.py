@@ -8,15 +8,15 @@ from torch import Tensor
 from netslim import graph, runtimes
 from netslim.display import size_text
 from netslim.graph import Network
-from netslim.search.bench import PRECISIONS, Bench, Entry
+from netslim.search.bench import Bench, Entry
 from netslim.search.exam import Exam, Mark
 from netslim.search.folder import Earlier, Folder
-from netslim.search.result import ACCEPTED, Candidate, Evidence, Precision
+from netslim.search.precisions import other_than
+from netslim.search.result import ACCEPTED, Candidate, Evidence
 from netslim.training import predict
 
 _GAIN = 0.99  # a new answer must cost less than this share of the old one; less is timing noise
 _CLOSER = 0.94  # of a rejected file's divergence
-_HOPELESS = 1.5  # a precision that cost this many times the other's is not exported again
 _FINALISTS = 3
 
 
@@ -34,18 +34,16 @@ class Contest:
 
     def __init__(self, bench: Bench, exams: tuple[Exam, Exam], folder: Folder) -> None:
         self.bench, self.folder = bench, folder
-        self.options, self.deadline = bench.options, bench.deadline
+        self.options, self.deadline, self.precisions = bench.options, bench.deadline, bench.precisions
         self.selection, self.confirmation = exams
         self.best = dense = bench.dense
         self.finalists: list[Entry] = []
         """The latest files that were confirmed, the best one last."""
         self.candidates: list[Candidate] = []
-        self.precision: Precision = "float"
-        """The form that has been the better one lately, which the search plans for."""
-        self._outputs = self.confirmation.reference
-        self._mark = self.selection.mark(self.selection.reference)  # both of the best file
+        self.exact = self.selection.mark(self.selection.reference)
+        """The original's own mark."""
+        self._mark, self._outputs = self.exact, self.confirmation.reference  # of the best file
         self._rejected: Mark | None = None  # at selection, of the last file that failed its confirmation
-        self._hopeless: Precision | None = None
         self._published: Entry | None = None
         self._confirming = 0.0  # seconds that it took last time
         dense.candidate.score = self.confirmation.score
@@ -80,12 +78,12 @@ class Contest:
         runner = runtimes.open_file(
             runtimes.copy_export(earlier.path, bench.new_path()), self.options.threads
         )
-        (entry,) = bench.timed(network, old.made_by, {old.precision: runner})
+        (entry,) = bench.timed(network, old.made_by, old.moves, {old.precision: runner})
         scale = dense.candidate.ms / earlier.candidates[0].ms
         self.candidates += [
             dataclasses.replace(x, ms=x.ms * scale) for x in earlier.candidates[1:] if x != old
         ]
-        entry.candidate.moves, self.precision = old.moves, old.precision
+        self.precisions.planned = old.precision
         self.deadline.say(f"Resuming from {earlier.path}.")
         mark = self.selection.mark(self._answers(self.selection, entry, in_time=False))
         final, outputs = self._confirm(entry, in_time=False)
@@ -100,65 +98,46 @@ class Contest:
 
     def enter(self, network: Network, made_by: str, moves: dict[str, float]) -> Outcome | None:
         """Try the network in each precision, the cheaper one first, until one is accepted."""
-        exact = moves.keys() <= {"positions"}
-        skipped = "float" if exact else self._hopeless
-        entries = self._made(network, made_by, moves, [x for x in PRECISIONS if x != skipped])
-        if not entries and skipped and network is not self.bench.dense.network:
-            entries = self._made(network, made_by, moves, [skipped])
+        bench, exact = self.bench, moves.keys() <= {"positions"}
+        skipped = "float" if exact else self.precisions.skipped
+        entries = bench.made(network, made_by, moves, other_than(skipped))
+        if not entries and skipped and network is not bench.dense.network:
+            entries = bench.made(network, made_by, moves, [skipped])
         if not entries:
             return None
-        outcome, cheap = self._judge(entries[0]), entries[0].candidate
-        self._plan_for(cheap, self.bench.dense.candidate if exact else entries[-1].candidate)
-        if (
-            outcome.accepted is False
-            and cheap.precision == "int8"
-            and self._rounding_harmed(network, outcome.mark)
-        ):
+        outcome, forms = self._judge(entries[0]), [bench.dense] * exact + entries
+        costs = {x.candidate.precision: self.options.cost(x.candidate) for x in forms}
+        self.precisions.compare(costs, slow=max(bench.seconds.values()) > 1)
+        if self._rounding_harmed(entries[0], outcome):
             outcome = self._round_less(entries[0]) or outcome
             if not (outcome.accepted or entries[1:] or exact):
-                entries += self._made(network, made_by, moves, ["float"])
+                entries += bench.made(network, made_by, moves, ["float"])
         for other in entries[1:]:
             if not outcome.accepted and self._improves(other.candidate):
                 second = self._judge(other)
-                outcome = second if second.accepted or self.precision == "float" else outcome
+                outcome = second if second.accepted or self.precisions.planned == "float" else outcome
             else:
                 self._note(other.candidate)
         self.bench.keep_only(self.finalists)
         return outcome
 
-    def _made(
-        self, network: Network, made_by: str, moves: dict[str, float], precisions: list[Precision]
-    ) -> list[Entry]:
-        entries = self.bench.made(network, made_by, precisions)
-        for entry in entries:
-            entry.candidate.moves = moves
-        return sorted(entries, key=lambda entry: self.options.cost(entry.candidate))
-
-    def _plan_for(self, *forms: Candidate) -> None:
-        """Plan for the cheaper precision. Where exports take long, give up on one that is far behind."""
-        cheap, dear = sorted(forms, key=self.options.cost)
-        if not self.bench.careful:
-            self.precision = cheap.precision
-        far = self.options.cost(dear) > _HOPELESS * self.options.cost(cheap)
-        if far and max(self.bench.seconds.values()) > 1 and not self.bench.careful:
-            self._hopeless = dear.precision
-
-    def _rounding_harmed(self, network: Network, mark: Mark) -> bool:
-        """Whether int8 spends much of the budget, and the network in float is far closer to the original."""
-        if self.options.limits or mark.smooth - mark.smooth_error < self.options.max_drop / 2:
+    def _rounding_harmed(self, entry: Entry, outcome: Outcome) -> bool:
+        """Whether a rejected int8 file spent much of the budget, and its network is far closer in float."""
+        mark, failed = outcome.mark, outcome.accepted is False and entry.candidate.precision == "int8"
+        if not failed or self.options.limits or mark.smooth - mark.smooth_error < self.options.max_drop / 2:
             return False
-        return self.measure(network).divergence < mark.divergence / 2
+        return self.measure(entry.network).divergence < mark.divergence / 2
 
     def _round_less(self, entry: Entry) -> Outcome | None:
         """Try int8 with the most sensitive layers in float, once. Unless that passes, plan for float."""
-        tried, self.bench.careful = self.bench.careful, True
-        self.precision, self._hopeless = "float", None
+        tried = self.precisions.careful
+        self.precisions.distrust_int8()
         if tried or self.options.runtime.full_integer:
             return None
         title = f"{entry.candidate.made_by}, sensitive layers in float"
-        for mixed in self._made(entry.network, title, entry.candidate.moves, ["int8"]):
+        for mixed in self.bench.made(entry.network, title, entry.candidate.moves, ["int8"]):
             if (outcome := self._judge(mixed)).accepted:
-                self.precision = "int8"
+                self.precisions.planned = "int8"
                 return outcome
         return None
 
@@ -172,9 +151,7 @@ class Contest:
         best = self.best.candidate
         if not self._wants_twin:
             return
-        for twin in self.bench.made(
-            self.best.network, best.made_by, [x for x in PRECISIONS if x != best.precision]
-        ):
+        for twin in self.bench.made(self.best.network, best.made_by, best.moves, other_than(best.precision)):
             final, _ = self._confirm(twin)
             holds = self._holds(final)
             twin.candidate.verdict = "a finalist" if holds else "not confirmed within the budget"

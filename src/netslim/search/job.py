@@ -66,13 +66,9 @@ class Options:
     @property
     def cost_name(self) -> str:
         """The field of a candidate that the search lowers first."""
-        return (
-            LIMITS[next(iter(self.limits))]
-            if self.limits
-            else "ms"
-            if self.objective == "latency"
-            else "bytes"
-        )
+        if self.limits:
+            return LIMITS[next(iter(self.limits))]
+        return "ms" if self.objective == "latency" else "bytes"
 
     def cost(self, candidate: Candidate) -> float:
         return self.excess(candidate) if self.limits else getattr(candidate, self.cost_name)
@@ -215,10 +211,11 @@ def cosine(outputs: Tensor, originals: Tensor) -> Tensor:
 
 
 def _affordable(model: nn.Module, held_out: Source, output: Output, deadline: Deadline) -> int:
+    enough = max(0.25, deadline.seconds / 1500)  # the next size then takes at most 0.5% of the time
     for size in (2, 16, 128, 1024):  # until the call's fixed costs no longer hide the pace
         began = time.perf_counter()
         outputs = predict(model, held_out.sample(size), output)
-        if (seconds := time.perf_counter() - began) > 0.25 and size > 2:
+        if (seconds := time.perf_counter() - began) > enough and size > 2:
             break
     affordable = _SCORING_SHARE * deadline.seconds * len(outputs) / seconds
     return max(int(min(max(affordable, 300), _MOST_OUTPUT_BYTES // outputs[0].nbytes)), _LEAST_HELD_OUT)

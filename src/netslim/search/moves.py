@@ -65,7 +65,7 @@ class Moves:
     @property
     def cost(self) -> Cost:
         if self.name == "ms":
-            return self.bench.latency[self.contest.precision]
+            return self.bench.latency[self.bench.precisions.planned]
         return costs.stored_bytes if self.name == "bytes" else costs.working_memory
 
     @property
@@ -89,9 +89,7 @@ class Moves:
                 for name, size in sizes.items()
                 if name in inner or share != 0.5
             }
-            self.bench.made(
-                pruning.apply(survey, Choice(widths)), "A trial cut", [self.contest.precision], True
-            )
+            self.bench.rough(pruning.apply(survey, Choice(widths)))
             if time.monotonic() > end:
                 break
         self.bench.keep_only(self.contest.finalists)

@@ -13,6 +13,7 @@ from netslim.graph.positions import without_unread_positions
 from netslim.search.contest import Contest, Outcome
 from netslim.search.moves import Move, Moves
 from netslim.search.recovery import Recovery
+from netslim.search.steering import LASTING
 
 
 @dataclasses.dataclass
@@ -37,8 +38,7 @@ class Rounds:
         lean = without_unread_positions(dense.network)
         self.recovery = Recovery(self._copy(lean, fold=True), contest)
         start = self._copy(lean, fold=False) if self.recovery.keeps_norms else self.recovery.original
-        exact = contest.selection.mark(contest.selection.reference)
-        self.first = Trial(start, Outcome(self.options.cost(dense.candidate), exact, True))
+        self.first = Trial(start, Outcome(self.options.cost(dense.candidate), contest.exact, True))
         if resumed and contest.best.network is not dense.network:
             self.first = Trial(contest.best.network, resumed, contest.best.candidate.moves)
         elif lean is not dense.network:
@@ -84,7 +84,7 @@ class Rounds:
         for move, network in zip(moves, networks, strict=True):
             self.recovery.train(network, seconds / len(moves), move.kept / math.prod(base.moves.values()))
             divergence = self.contest.measure(network).divergence
-            prices.append(max(divergence - 0.8 * base.outcome.mark.divergence, 0) / -math.log(move.kept))
+            prices.append(max(divergence - LASTING * base.outcome.mark.divergence, 0) / -math.log(move.kept))
         best = prices.index(min(prices))
         return moves[best], networks[best]
 

@@ -63,7 +63,7 @@ def _fitted(rounds: Rounds, base: Trial, keep: float, power: int) -> tuple[Move 
         if not move or any(move.key == other.key for _, other, _ in tried):
             break
         network = move.make()
-        entries = moves.bench.made(network, "A trial cut", [rounds.contest.precision], rough=True)
+        entries = moves.bench.rough(network)
         excess = min((options.excess(entry.candidate) for entry in entries), default=1.0)
         tried.append((excess, move, network))
         if 0.9 <= excess <= 0.99 or time.monotonic() - began > 0.05 * deadline.left():

@@ -1,6 +1,7 @@
 """How far the next candidate may stray from the original, learnt from the candidates so far."""
 
 import math
+from statistics import NormalDist
 
 from netslim.search.exam import Z_MARGIN, Exam, Mark
 
@@ -8,6 +9,7 @@ LASTING = 0.85
 """The share of a network's divergence that is still there after the next round."""
 
 _CAUTION = 0.1  # standard errors beyond the margin, so that a candidate on target usually passes
+_INHERITED = 0.8  # the share of a candidate's luck on the confirming samples that its successor has too
 
 
 class Steering:
@@ -29,6 +31,7 @@ class Steering:
         self.growth = max(self.prior.divergence, 1e-12) / error / 2
         """Divergence after training, for each unit of error that the survey predicts before it."""
         self.failed = math.inf
+        self._passed: set[Mark] = set()
 
     def headroom(self, mark: Mark) -> float:
         """The divergence that can be added to this candidate's, and still be likely to be confirmed."""
@@ -47,6 +50,8 @@ class Steering:
 
     def learn(self, before: Mark, predicted: float, after: Mark, accepted: bool | None) -> None:
         """The marks are from the selection samples. Of the confirmation, only the verdict is known here."""
+        if accepted:
+            self._passed.add(after)
         if accepted is False:
             self.failed = min(self.failed, after.divergence)
         elif accepted and after.divergence >= 0.85 * self.failed:
@@ -61,4 +66,12 @@ class Steering:
             return -self.gain
         harm = 0.7 * self.slope * mark.divergence
         suggested, doubt = harm - self.gain, (0.7 * harm + self.gain + 0.05 * self.max_drop) ** 2
-        return suggested + (mark.smooth - suggested) * doubt / (doubt + mark.smooth_error**2 + 1e-24)
+        trust = doubt / (doubt + mark.smooth_error**2 + 1e-24)
+        drop = suggested + trust * (mark.smooth - suggested)
+        if mark not in self._passed:
+            return drop
+        # Having passed, it scored below a known line: take the mean of a normal that is cut off there.
+        error = self.scale * mark.error
+        spread = math.sqrt(error**2 + trust * mark.smooth_error**2 + 1e-24)
+        line = max((self.max_drop - Z_MARGIN * error - drop) / spread, -3)
+        return drop - _INHERITED * spread * NormalDist().pdf(line) / NormalDist().cdf(line)

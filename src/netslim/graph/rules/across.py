@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import like, named_arguments
+from netslim.graph.nodes import like, named_arguments, operator_name
 from netslim.graph.rules.base import Made, Mapped, Rule, Step, all_but
 from netslim.graph.rules.movement import Runs
 from netslim.graph.rules.per_unit import cut_channels

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import named_arguments, operands_of
+from netslim.graph.nodes import named_arguments, operands_of, operator_name
 from netslim.graph.rules.base import AxisMap, Mapped, Rule, Step, broadcast_map
 from netslim.graph.sizes import shape, spec
 from netslim.graph.units import Keep

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import add_call, named_arguments, set_argument
+from netslim.graph.nodes import add_call, named_arguments, operator_name, set_argument
 from netslim.graph.normalize import TRANSPOSES, axis_order
 from netslim.graph.rules.base import Made, Mapped, Rule, Step, all_but, broadcast_map
 from netslim.graph.sizes import is_tensor, shape, spec

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import is_random, named_arguments, operands_of
+from netslim.graph.nodes import is_random, named_arguments, operands_of, operator_name
 from netslim.graph.rules.base import Made, Mapped, Rule, Step, all_but, broadcast_map
 from netslim.graph.sizes import is_tensor, shape, spec
 from netslim.graph.units import Keep, along, indices, live, narrowed, select

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from netslim.graph.inplace import operator_name
-from netslim.graph.nodes import named_arguments, set_argument
+from netslim.graph.nodes import named_arguments, operator_name, set_argument
 from netslim.graph.normalize import RESHAPES
 from netslim.graph.rules.base import Made, Rule, Step
 from netslim.graph.sizes import reshape_blocks, shape, spec
