@@ -1,7 +1,11 @@
 """A small file of each format that netslim writes to read back. make_formats.py says what they hold."""
 
 import json
+import runpy
+import shutil
+import sys
 import zipfile
+from pathlib import Path
 
 import onnx
 import pytest
@@ -11,6 +15,7 @@ from torch import nn
 
 import netslim
 from netslim import NetslimError
+from netslim.search import rank
 
 NAMES = ["model.pt2", "model.onnx", "model.xml", "model.tflite", "weights.safetensors", "checkpoint.pt"]
 
@@ -38,6 +43,26 @@ def test_version_1_of_an_event_ssm_still_opens(formats):
         model.state_dict(), safetensors.torch.load_file(formats / "events.safetensors")
     )
     assert (model.preset.classes, model.preset.channels) == (2, 3)
+
+
+def test_version_1_of_a_search_still_resumes(formats, capsys):
+    out = formats / "compress"
+    result = runpy.run_path(str(Path(__file__).with_name("make_formats.py")))["wide_job"](out)
+    assert "Resuming from" in capsys.readouterr().err
+    assert (
+        result.path.name == "model-2.onnx" and result.path.read_bytes() == (out / "model.onnx").read_bytes()
+    )
+
+
+def test_version_1_of_the_finalists_is_still_ranked_and_a_newer_one_refused(formats, capsys, monkeypatch):
+    folder = formats / "compress/model.finalists"
+    script, listed = shutil.copy(rank.__file__, folder), folder / "finalists.json"
+    monkeypatch.setattr(sys, "argv", [script])
+    runpy.run_path(script, run_name="__main__")
+    assert "Fastest here: 1-int8.onnx" in capsys.readouterr().out
+    listed.write_bytes(newer(listed.read_bytes()))
+    with pytest.raises(SystemExit, match="format version 2"):
+        runpy.run_path(script, run_name="__main__")
 
 
 def newer(content):

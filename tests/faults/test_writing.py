@@ -23,6 +23,8 @@ def net():
 MODEL = "net.py:net"
 TRAIN = f"train {MODEL} --data data.npz --epochs 2"
 PRUNE = f"prune {MODEL} --data data.npz --amount 0.25"
+DISTILL = f"distill {MODEL} {MODEL} --data inputs.npy --epochs 2"
+SWEEP = f"sweep {MODEL} --data data.npz --amounts 0.5 --patterns weights --criterion l1"
 EXPORT = f"export {MODEL} --int8 data.npz"
 COMPRESS = f"compress {MODEL} --data inputs.npy --minutes 0.01 --device cpu"
 
@@ -54,8 +56,15 @@ def test_a_kill_while_writing_leaves_the_earlier_file(folder, start, finish, eve
     assert results(folder) == earlier
 
 
+def test_a_kill_while_plotting_leaves_the_earlier_plot(folder, start, finish):
+    earlier = with_earlier(folder, "m.png")
+    assert finish(start("killed", folder, f"{SWEEP} --plot out/m.png", ["os.rename"], 1)) == -signal.SIGKILL
+    assert results(folder) == earlier
+
+
 @pytest.mark.parametrize(
-    ("words", "suffix"), [(TRAIN, ".pt2"), (PRUNE, ".pt2"), (EXPORT, ".onnx"), (COMPRESS, ".onnx")]
+    ("words", "suffix"),
+    [(TRAIN, ".pt2"), (DISTILL, ".pt2"), (PRUNE, ".pt2"), (EXPORT, ".onnx"), (COMPRESS, ".onnx")],
 )
 def test_two_runs_on_one_folder_and_a_kill_at_a_random_moment(folder, start, finish, words, suffix):
     began, runs = time.monotonic(), [start("succeeds", folder, f"{words} --out out") for _ in range(2)]

@@ -42,6 +42,8 @@ def test_each_state_gives_the_plain_models_results(state, tmp_path):
         pruned = netslim.prune(model, IMAGES, 0.125, pattern=pattern, progress=False)
         outputs = pruned(move_to(pruned, IMAGES)).cpu().float()
         assert torch.corrcoef(torch.stack([outputs.flatten(), expected.flatten()]))[0, 1] > 0.8
+    result = netslim.compress(model, IMAGES.repeat(2, 1, 1, 1), minutes=1e-4, out=tmp_path, progress=False)
+    torch.testing.assert_close(netslim.load(result.path)(IMAGES), expected, atol=0.03, rtol=0)
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 

@@ -1,6 +1,7 @@
 """The whole job on a small problem, checked in plain ONNX Runtime on samples that it never saw."""
 
 import copy
+import itertools
 import json
 import math
 import shutil
@@ -179,6 +180,19 @@ def test_a_regression_model_needs_a_metric_and_then_works(tmp_path):
     new = torch.randn(1000, 4)
     assert closeness(netslim.load(result.path)(new), model(new)) > -0.02
     assert result.after.bytes < result.before.bytes
+
+
+def test_a_layer_that_int8_would_spoil_stays_in_float(tmp_path):
+    sizes = itertools.pairwise([16, 64, 128, 128, 4])
+    model = nn.Sequential(*(part for pair in sizes for part in (nn.Linear(*pair, False), nn.ReLU())))[:-1]
+    inputs = torch.randn(6000, 16)
+    inputs[:, 0] *= 10  # coarsens the first layer's steps for the inputs that count
+    model[0].weight.data[:, 0] = 0
+    options = {"max_drop": 3, "objective": "size", "ignore": [nn.Linear]}
+    result = netslim.compress(model, inputs, out=tmp_path, **options)
+    assert result.after.made_by.endswith("sensitive layers in float")
+    assert json.loads(result.record_path.read_text())["int8"]["kept_float"] == ["0"]
+    assert accuracy(result.path, inputs, model(inputs).argmax(1)) > 97
 
 
 X, Y = samples(300, 0)

@@ -11,6 +11,7 @@ from netslim.data import as_source
 from netslim.graph.cost import LayerCost
 from netslim.search.costs import Latency
 from netslim.search.exam import Exam
+from netslim.search.steering import Steering
 
 
 def answers(right, labels):
@@ -40,6 +41,19 @@ def test_a_file_right_on_the_budget_passes_about_one_time_in_ten():
 
 def test_few_samples_confirm_nothing_even_if_no_answer_changed():
     assert paired(60, 0, 0)[0].bound > 1 > paired(6000, 0, 0)[0].bound
+
+
+def test_a_passed_confirmation_gives_more_room_only_where_samples_are_few():
+    gains = []
+    for count in (600, 60_000):
+        odds = 4 * torch.randn(count)
+        labels = (torch.rand(count) > odds.sigmoid()).long()
+        exam = Exam(as_source((torch.zeros(count, 1), labels)), scores(odds), None)
+        steering, mark = Steering(exam, 3 * count, 1, 0), exam.mark(scores(odds + 0.4 * torch.randn(count)))
+        before = steering.headroom(mark)
+        steering.learn(mark, 0, mark, accepted=True)
+        gains.append((steering.headroom(mark) - before) / mark.divergence)
+    assert gains[0] > 0.1 and 0 <= gains[1] < 0.01
 
 
 def scores(leads):

@@ -15,6 +15,11 @@ _MIN_STEPS, _MAX_STEPS = 24, 60
 _FIRST_PENALTY, _LAST_PENALTY, _POLISH_PENALTY = 0.05, 1.0, 0.3
 
 
+def step_macs(parts: int, outputs: int, features: int) -> int:
+    """The work of one step: a rotation into both eigenbases, and back."""
+    return 2 * parts * outputs * features * (outputs + features)
+
+
 class Sparsifier:
     """Factors one layer's H and G, and then solves for any target and kind of mask."""
 
@@ -31,7 +36,7 @@ class Sparsifier:
         """`(weight, mask)` for `target [parts, outputs, features]`. `keep` turns scores into a mask."""
         dense = target.to(self._scale) * self._scale
         pull = self._curvature * self._rotated(dense)
-        affordable = _WORK / (2 * target.numel() * sum(self._scale.shape[1:]))
+        affordable = _WORK / step_macs(*target.shape)
         steps = int(min(max(affordable, _MIN_STEPS), steps))
         choosing = steps * 3 // 4
         sparse, dual = dense, torch.zeros_like(dense)

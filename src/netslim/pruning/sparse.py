@@ -12,7 +12,7 @@ from netslim.display import progress, say
 from netslim.errors import NetslimError
 from netslim.graph import Network, capture, copy_of
 from netslim.graph.cost import WEIGHTED
-from netslim.pruning.admm import Sparsifier
+from netslim.pruning.admm import Sparsifier, step_macs
 from netslim.pruning.calibration import Calibration
 from netslim.pruning.criteria import is_method, method_mask, prunable_weights, weight_path, weight_scores
 from netslim.pruning.masks import current, masks_of, owner
@@ -35,6 +35,7 @@ SIZE_NOT_TIME = (
     "Zeros among single weights save zipped size, not time. For speed, remove channels, heads or blocks."
 )
 _PROBE_STEPS = 16
+_THOROUGH_STEP_MACS = 1e10  # over all layers: fitting through ReLUs solves each of them three times
 
 
 def selected_weights(model: nn.Module, selection: Selection, pattern: Pattern) -> dict[str, str]:
@@ -187,8 +188,12 @@ class SparsePruner:
                 refit.store(pruned, name, solvers[name](regression, weight)(weight), regression.x_mean)
         if layers := dict.fromkeys(filter(refit.sequential, fitted)):
             assert isinstance(pruned, Network)
+            work = sum(step_macs(*calibration.matrices[name].weight().shape) for name in layers)
+            thorough = work <= _THOROUGH_STEP_MACS
             with progress("Repairing", 1.0, self.request.progress) as update:
-                refit.run(pruned, layers, calibration.batches, solvers=solvers, update=update)
+                refit.run(
+                    pruned, layers, calibration.batches, solvers=solvers, thorough=thorough, update=update
+                )
         return masks
 
     def _report(self, masks: dict[str, Tensor]) -> None:

@@ -68,6 +68,8 @@ def main() -> None:
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
     folder = Path(__file__).parent
     record = json.loads((folder / "finalists.json").read_text())
+    if record["format"] > 1:
+        sys.exit(f"finalists.json has format version {record['format']}. Use the rank.py that came with it.")
     finalists, threads = record["finalists"], int(sys.argv[1]) if sys.argv[1:] else record["threads"]
     calls = []
     for finalist in finalists:
