@@ -1,5 +1,7 @@
 """The ways of recovering that only slow networks take, in one short round on a small one."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -33,16 +35,20 @@ def samples(count, threshold=0.0):
     return x, (x.mean((2, 3)).prod(1) > threshold).long()
 
 
-@pytest.mark.parametrize("way", ["features", "labels"])
+def by_epochs(verb, *args, seconds, **options):
+    """So that the machine's speed does not matter."""
+    return verb(*args, epochs=2, **options)
+
+
+@pytest.mark.parametrize("way", ["features", "poor original", "poor labels"])
 def test_training_mends_a_deep_cut(way, monkeypatch, tmp_path):
-    model, found = Residual(), {}
-    netslim.train(model, samples(2000, 0.3 if way == "labels" else 0), epochs=2, device="cpu")
+    model, found, data = Residual(), {}, samples(1500, 1 if way == "poor labels" else 0)
+    netslim.train(model, samples(2000, 0.3 if way == "poor original" else 0), epochs=2, device="cpu")
     monkeypatch.setattr(recovery, "_RELEARNING_SAMPLES", 1e12)
-    monkeypatch.setattr(recovery, "_MANY_LABELS", 1000 if way == "labels" else 1e12)
-    # A number of samples in place of the seconds, so that the machine's speed does not matter.
-    monkeypatch.setattr(
-        recovery, "distill", lambda *args, seconds, **more: netslim.training.distill(*args, epochs=2, **more)
-    )
+    monkeypatch.setattr(recovery, "_STEP_SECONDS", 0)
+    monkeypatch.setattr(recovery, "_MANY_LABELS", 1e12 if way == "features" else 1000)
+    for name in ("distill", "train"):
+        monkeypatch.setattr(recovery, name, functools.partial(by_epochs, getattr(recovery, name)))
 
     def one_round(rounds):
         network = rounds.moves.keeping(rounds.first.network, 0.3).make()
@@ -50,15 +56,18 @@ def test_training_mends_a_deep_cut(way, monkeypatch, tmp_path):
             parameter.data *= 1 + 0.3 * torch.randn_like(parameter)
         found["cut"] = rounds.contest.measure(network)
         rounds.recovery.train(network, 1, 0.3)
-        found.update(trained=rounds.contest.measure(network), gain=rounds.recovery.gain, network=network)
+        found.update(trained=rounds.contest.measure(network), recovery=rounds.recovery, network=network)
 
     monkeypatch.setattr(compress, "descend", one_round)
-    netslim.compress(model, samples(1500), samples(2000), objective="size", out=tmp_path, device="cpu")
+    netslim.compress(model, data, samples(2000), objective="size", out=tmp_path, device="cpu")
     assert all(parameter.requires_grad for parameter in found["network"].parameters())
-    if way == "labels":
-        assert found["gain"] > 0 and found["trained"].score > found["cut"].score
+    assert (found["recovery"].gain == 0) == (way == "features")
+    if way == "features":
+        assert found["recovery"].taught and found["trained"].divergence < found["cut"].divergence / 2
+    elif way == "poor original":
+        assert not found["recovery"].taught and found["trained"].drop < -5
     else:
-        assert found["gain"] == 0 and found["trained"].divergence < found["cut"].divergence / 2
+        assert found["recovery"].taught
 
 
 def test_embeddings_are_judged_by_their_cosine(tmp_path):

@@ -211,8 +211,8 @@ def cosine(outputs: Tensor, originals: Tensor) -> Tensor:
 
 
 def _affordable(model: nn.Module, held_out: Source, output: Output, deadline: Deadline) -> int:
-    enough = max(0.25, deadline.seconds / 1500)  # the next size then takes at most 0.5% of the time
-    for size in (2, 16, 128, 1024):  # until the call's fixed costs no longer hide the pace
+    enough = max(0.25, deadline.seconds / 800)  # the next size then takes at most 0.5% of the time
+    for size in (2, 8, 32, 128, 512, 2048):  # until the call's fixed costs no longer hide the pace
         began = time.perf_counter()
         outputs = predict(model, held_out.sample(size), output)
         if (seconds := time.perf_counter() - began) > enough and size > 2:

@@ -1,6 +1,8 @@
-"""Training a cut network to answer like the original, in the way that suits the time and the cut."""
+"""Training a cut network back to the original's accuracy, in the way that suits the time and the cut."""
 
 import contextlib
+import copy
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -14,7 +16,7 @@ from netslim.graph.blocks import blocks, calls_by_layer
 from netslim.graph.cost import BATCH_NORMS, WEIGHTED, count_macs, count_parameters
 from netslim.graph.sizes import shape
 from netslim.search.contest import Contest
-from netslim.training import Teacher, distill, evaluate
+from netslim.training import Teacher, distill, evaluate, train
 from netslim.training.features import INPUT, LAST
 
 _RELEARNING_SAMPLES = 300_000  # about what a small network needs to be trained anew
@@ -22,13 +24,17 @@ _MANY_LABELS = 10_000
 _MOST_FEATURES = 12
 _MAPPING_SHARE = 0.3  # of the MACs
 _UNDERFITTED = 5.0  # percent of its training labels that the original gets wrong
+_TRIAL_SHARE = 0.12  # of the first round, for each way of training
 _FEATURE_WEIGHT = 500.0  # for a network of the original's size
 _FEATURELESS = 0.15  # of the original's cost: what is left cannot hold its features
 _STEP_SECONDS = 0.015  # shorter steps spend their time in Python
 
 
 class Recovery:
-    """A short recovery imitates the original's inner features. With time to relearn, its answers will do."""
+    """A short recovery imitates the original's inner features. With time to relearn, its answers will do.
+
+    An original that misses many of its own training labels may have less to teach than they do.
+    """
 
     def __init__(self, original: Network, contest: Contest) -> None:
         self.original, self.contest, self.options = original, contest, contest.options
@@ -42,6 +48,8 @@ class Recovery:
         self.label_weight = min(max(0.04 * missed, 0.1), 0.6) if labelled else 0.0
         self.gain = missed / 8 if missed > _UNDERFITTED and not self.relearns else 0.0
         """The points that training on the labels is expected to add to the original's accuracy."""
+        self.taught: bool | None = None if self.gain else True
+        """Whether to learn from the original, and not from the labels alone. None until both are tried."""
         self.keeps_norms = self.relearns
         """Whether batch norms train. They allow large steps; folded ones are quicker, and lose nothing."""
 
@@ -52,8 +60,26 @@ class Recovery:
 
     def train(self, network: Network, seconds: float, kept: float) -> None:
         """`kept` is the network's share of the original's cost."""
-        if seconds <= 0:
-            return
+        end = time.monotonic() + seconds
+        if self.taught is None and seconds > 0:
+            self.taught = self._teaching_wins(network, _TRIAL_SHARE * seconds, kept)
+        if (seconds := end - time.monotonic()) > 0:
+            self._fit(network, seconds, kept, bool(self.taught))
+
+    def _teaching_wins(self, network: Network, seconds: float, kept: float) -> bool:
+        """Train in both ways, and leave `network` as the winner made it."""
+        other = copy.deepcopy(network)
+        self._fit(network, seconds, kept, taught=True)
+        self._fit(other, seconds, kept, taught=False)
+        taught, alone = map(self.contest.measure, (network, other))
+        # Imitation is quick at first and then levels off at the original, so it must lead clearly.
+        if taught.smooth < alone.smooth - alone.smooth_error:
+            return True
+        network.load_state_dict(other.state_dict())
+        self.contest.deadline.say("Training on the labels alone, which teach more than the original.")
+        return False
+
+    def _fit(self, network: Network, seconds: float, kept: float, taught: bool) -> None:
         source, began = self.contest.bench.training, time.monotonic()
         device = next(network.parameters()).device
         recipe: dict[str, Any] = {} if self.contest.selection.task.classifies else {"loss": mse_loss}
@@ -61,21 +87,22 @@ class Recovery:
         # The default rate grows as networks shrink, which only large batches can bear.
         bearable = (size / 32) ** 0.5 * (count_parameters(network) / 5e5) ** 0.4
         recipe["lr_factor"] = min(bearable, 1.0)
-        if kept > _FEATURELESS and not self.relearns:
+        imitates = taught and kept > _FEATURELESS and not self.relearns
+        if imitates:
             # Inner features teach far more than one answer a sample does.
             weight = _FEATURE_WEIGHT * kept**2 * (1 - self.label_weight) ** 3
             recipe |= {"features": self._features(network), "feature_weight": weight}
-            recipe["lr_factor"] *= 0.6 if self.gain else 1.5  # labels that disagree make the steps noisy
+        # Labels that disagree with the original make the steps noisy.
+        recipe["lr_factor"] *= 0.6 if self.gain else 1.5 if imitates else 1
+        learn = functools.partial(distill, teacher=self.teacher, label_weight=self.label_weight)
         self.runs += 1
         with _steady(network, (nn.Embedding,) if self.keeps_norms else (nn.Embedding, *BATCH_NORMS)):
-            history = distill(
+            history = (learn if taught else train)(
                 network,
-                self.teacher,
-                source,
+                data=source,
                 seconds=seconds,
                 batch_size=size,
                 optimizer="muon",
-                label_weight=self.label_weight,
                 output=self.options.output,
                 seed=self.options.seed * 100 + self.runs,
                 device=device,
