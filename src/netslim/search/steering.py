@@ -58,7 +58,10 @@ class Steering:
             self.failed = math.inf  # it was for want of training
         if predicted > 0:
             added = min(after.divergence - LASTING * before.divergence, 1e6)
-            self.growth = max(added / predicted, self.growth / 4)
+            growth = max(added / predicted, self.growth / 4)
+            # A network that became more accurate owes much of its new divergence to the labels.
+            improved = after.smooth < before.smooth - 2 * after.smooth_error
+            self.growth = min(growth, math.sqrt(growth * self.growth)) if improved else growth
 
     def _drop(self, mark: Mark) -> float:
         """The measured drop and the one that its divergence suggests, each weighted by its precision."""
