@@ -18,16 +18,8 @@ _PRODUCTS = {aten.mul, aten.mul_}
 # Each of these gives zeros when its first argument is zeros.
 _KEEP_ZERO = {
     *(aten.relu, aten.relu_, aten.leaky_relu, aten.leaky_relu_, aten.gelu, aten.silu, aten.silu_, aten.tanh),
-    *(
-        aten.hardswish,
-        aten.hardswish_,
-        aten.relu6,
-        aten.div,
-        aten.dropout,
-        aten.clone,
-        aten.contiguous,
-        aten.to,
-    ),
+    *(aten.hardswish, aten.hardswish_, aten.relu6, aten.div),
+    *(aten.dropout, aten.clone, aten.contiguous, aten.to),
     *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.permute, aten.transpose),
     *(aten.squeeze, aten.unsqueeze, aten.slice, aten.roll),
 }

@@ -1,6 +1,7 @@
 """Reading and tidying ONNX graphs."""
 
 import collections
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ import onnxruntime
 from onnx import ModelProto, NodeProto, numpy_helper
 
 
-def session(model: Path | bytes, threads: int | None, **settings: Any) -> onnxruntime.InferenceSession:
+def session(
+    model: Path | bytes, threads: int | None, disabled: Sequence[str] = (), **settings: Any
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # failures are raised, and then reported in our words
     # Workers that spin after a call would steal time from whatever is trained or timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    disabled = settings.pop("disabled", ())
     for name, value in settings.items():
         setattr(options, name, value)
     return onnxruntime.InferenceSession(

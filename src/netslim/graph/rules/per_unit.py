@@ -20,16 +20,8 @@ if TYPE_CHECKING:
 
 # Pointwise, although not every torch version tags them so.
 _POINTWISE = {
-    *(
-        "relu6",
-        "hardtanh",
-        "hardswish",
-        "hardsigmoid",
-        "hardshrink",
-        "softshrink",
-        "threshold",
-        "log_sigmoid",
-    ),
+    *("relu6", "hardtanh", "hardswish", "hardsigmoid"),
+    *("hardshrink", "softshrink", "threshold", "log_sigmoid"),
     *("gelu", "silu", "mish", "elu", "selu", "celu", "leaky_relu", "softplus", "square", "rsub", "clip"),
     *("multiply", "divide", "subtract", "negative", "where", "masked_fill"),
     *("to", "_to_copy", "clone", "contiguous", "detach", "alias"),

@@ -83,9 +83,8 @@ class Weighted(Rule):
         if not self.padded:
             reading = torch.from_numpy(self.reads.any(2))[constant]
             group, row = group[reading], row[reading]
-            values[group, row] += (doubles(self.weight[group, row]).sum(2) * inputs[group].nan_to_num(0)).sum(
-                1
-            )
+            kernel_sums = doubles(self.weight[group, row]).sum(2)
+            values[group, row] += (kernel_sums * inputs[group].nan_to_num(0)).sum(1)
         return along(values, self.axis, len(shape(self.node)))
 
     def step(self, keep: Keep) -> Step:
@@ -118,9 +117,8 @@ class Weighted(Rule):
                 columns = offered  # reading a few needless inputs is cheaper than gathering the others
         if (len(rows), len(columns)) != (shape(self.node)[self.axis], shape(self.source)[self.axis]):
             builder.layer(self.node, **self._sliced(builder, rows, columns))
-        return builder.copy(
-            self.node, [builder.fetch(self.source, {self.axis: columns})], step.keep
-        ), step.keep
+        source = builder.fetch(self.source, {self.axis: columns})
+        return builder.copy(self.node, [source], step.keep), step.keep
 
     def couple(self, coupling: "Coupling") -> Tensor | None:
         inputs = self._channels(coupling.labels(self.source), coupling.merge)
