@@ -67,4 +67,4 @@ def evaluate(run):
 
 
 if __name__ == "__main__":
-    main(__doc__, [create, prune, compress, evaluate], minutes=20, reference=REFERENCE, model=MODEL)
+    main(__doc__, [create, prune, compress, evaluate], minutes=30, reference=REFERENCE, model=MODEL)

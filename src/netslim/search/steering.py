@@ -46,7 +46,7 @@ class Steering:
 
     def near(self, mark: Mark) -> bool:
         """Whether more training may bring a rejected candidate within the budget."""
-        return self._drop(mark) < self.max_drop
+        return self._drop(mark) < self.max_drop + self.gain
 
     def learn(self, before: Mark, predicted: float, after: Mark, accepted: bool | None) -> None:
         """The marks are from the selection samples. Of the confirmation, only the verdict is known here."""
@@ -58,10 +58,7 @@ class Steering:
             self.failed = math.inf  # it was for want of training
         if predicted > 0:
             added = min(after.divergence - LASTING * before.divergence, 1e6)
-            growth = max(added / predicted, self.growth / 4)
-            # A network that became more accurate owes much of its new divergence to the labels.
-            improved = after.smooth < before.smooth - 2 * after.smooth_error
-            self.growth = min(growth, math.sqrt(growth * self.growth)) if improved else growth
+            self.growth = max(added / predicted, self.growth / 4)
 
     def _drop(self, mark: Mark) -> float:
         """The measured drop and the one that its divergence suggests, each weighted by its precision."""
