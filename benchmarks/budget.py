@@ -1,6 +1,6 @@
 """Whether the budget holds on new data: seeded short runs of `compress`, scored on images that chose nothing.
 
-python benchmarks/budget.py DATA [--runs 20] [--seconds 15] [--max-drop 2]
+python benchmarks/budget.py DATA [--runs 20] [--seconds 60] [--max-drop 1]
 
 DATA holds fashion-mnist/. Even seeds validate on 4,000 images that the model never saw. Odd seeds get no
 validation data, so that a share of the model's own training set is held out.
@@ -20,8 +20,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--seconds", type=float, default=15)
-    parser.add_argument("--max-drop", type=float, default=2)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--max-drop", type=float, default=1)
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "netslim-race"))
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
