@@ -1,4 +1,4 @@
-"""Where a model runs and in what precision. Both follow rules, never timings, so that runs repeat."""
+"""Choosing the device that a model runs on, and lending the model to it."""
 
 import contextlib
 import os
@@ -12,9 +12,6 @@ from netslim.calls import floats_of
 from netslim.errors import NetslimError, brief
 
 Device = str | torch.device | None
-
-# Below this many weights, casting them at each step costs more than bfloat16 saves.
-_BFLOAT16_WEIGHTS = 200_000
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -36,20 +33,6 @@ def pick_device(device: Device = None) -> torch.device:
 def first_float(model: object) -> Tensor:
     """A tensor with the device and precision of the model's inputs."""
     return next(floats_of(model), torch.empty(0))
-
-
-def pick_precision(model: nn.Module, classifies: bool) -> str:
-    """bfloat16 where the hardware has it and the model is large enough; regression needs more digits."""
-    like = first_float(model)
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    if like.is_cuda:
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = (
-            like.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-        )
-    pays = native and classifies and like.dtype == torch.float32 and weights >= _BFLOAT16_WEIGHTS
-    return "bfloat16" if pays else str(like.dtype).removeprefix("torch.")
 
 
 @contextlib.contextmanager

@@ -20,9 +20,10 @@ from netslim.training.fitting import fit
 from netslim.training.history import History
 from netslim.training.losses import Task
 from netslim.training.objective import Example, Objective
+from netslim.training.precision import computing_in, pick_precision
 from netslim.training.ranks import Ranks, unwrapped
 from netslim.training.recipe import Recipe, check_number, recipe_for
-from netslim.training.scoring import Forward, Model, running, scoring_batch_size
+from netslim.training.scoring import Forward, Model, probe, running, scoring_batch_size
 from netslim.training.supervised import read
 from netslim.training.teacher import Answers, Teacher
 
@@ -165,13 +166,14 @@ class Distillation(Objective):
         self.teacher_taps = stack.enter_context(tapped(teacher.model, names, "teacher"))
         self.forward = stack.enter_context(running(teacher.model, self.source, recipe.output, device))
         stack.enter_context(torch.enable_grad())
-        question = (names, recipe.output, device)
-        self.answers = Answers(None) if recipe.augment else teacher.answers(self.source, question)
         if self.validation is not None:
             self.exam = teacher.answers(self.validation, ((), recipe.output, device))
         inputs = send(self.source.head(recipe.batch_size).inputs, self.like)
-        outputs, *features = self._ask(inputs)
+        outputs, *features = self._ask(inputs, exact=True)
         self._meet(outputs)
+        self.teacher_precision = self._precision_of(teacher.model)
+        question = (names, recipe.output, device, self.teacher_precision)
+        self.answers = Answers(None) if recipe.augment else teacher.answers(self.source, question)
         if names:
             with evaluating(self.model):
                 call(self.model, map_tensors(torch.clone, inputs))
@@ -182,8 +184,15 @@ class Distillation(Objective):
         if recipe.seconds is None and recipe.epochs != 1:
             self._study()
 
-    def _ask(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        with torch.no_grad():
+    def _precision_of(self, teacher: Model) -> str:
+        """Beside a student in bfloat16, a float32 teacher would take most of each step."""
+        if self.precision != "bfloat16" or not isinstance(teacher, nn.Module):
+            return "float32"
+        inputs, _, result = probe(teacher, self.source)
+        return pick_precision(teacher, inputs, result, self.task.classifies)
+
+    def _ask(self, inputs: Inputs, exact: bool = False) -> tuple[Tensor, ...]:
+        with torch.no_grad(), computing_in("float32" if exact else self.teacher_precision, self.like):
             outputs = self.forward(map_tensors(torch.clone, inputs))
         return tuple(send(answer, self.outputs) for answer in (outputs, *self.teacher_taps))
 
@@ -250,7 +259,7 @@ class Distillation(Objective):
     def held_out(self, forward: Forward, ranks: Ranks) -> Iterator[tuple[Tensor, Any]]:
         for indices, (inputs, labels) in self.validation_batches(ranks):
             if labels is None:
-                (labels,) = self.exam.get(indices, inputs, lambda batch: self._ask(batch)[:1])
+                (labels,) = self.exam.get(indices, inputs, lambda batch: self._ask(batch, exact=True)[:1])
                 if self.task.classifies and not self.teaching.softmax:
                     labels = labels.softmax(self.task.axis)
             yield forward(inputs), labels

@@ -51,7 +51,7 @@ def channels_last(model: Any, probe: Inputs, expected: Any) -> Iterator[Callable
     try:
         for weight in weights:
             weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight.data)
-        if not _agrees(model, probe, expected):
+        if not agrees(model, probe, expected, CopyingViews(), 0.02):
             restore()
         yield CopyingViews if weights else contextlib.nullcontext
     finally:
@@ -66,11 +66,18 @@ def _kernels(model: Any) -> list[Tensor]:
     return [tensor for tensor in held.values() if tensor.dim() == 4]
 
 
-def _agrees(model: nn.Module, probe: Inputs, expected: Any) -> bool:
+def agrees(
+    model: nn.Module,
+    probe: Inputs,
+    expected: Any,
+    context: contextlib.AbstractContextManager[Any],
+    tolerance: float,
+) -> bool:
+    """Whether the model runs in `context`, and gives the `expected` result to this relative error."""
     try:
-        with evaluating(model), private_random(), CopyingViews():
+        with evaluating(model), private_random(), context:
             outputs = call(model, map_tensors(torch.clone, probe))
         pairs = zip(tensors(outputs), tensors(expected), strict=True)
-        return all((new.float() - old.float()).norm() <= 0.02 * old.float().norm() for new, old in pairs)
+        return all((new.float() - old.float()).norm() <= tolerance * old.float().norm() for new, old in pairs)
     except Exception:  # whatever the reason, the model is known to run as it was
         return False

@@ -13,7 +13,6 @@ from netslim.calls import evaluating, map_tensors
 from netslim.errors import NetslimError
 from netslim.training import checkpoint, randomness
 from netslim.training.clock import Clock
-from netslim.training.devices import pick_precision
 from netslim.training.feed import Feed
 from netslim.training.history import Epoch, History, Score
 from netslim.training.ledger import Ledger
@@ -51,17 +50,16 @@ class Run:
             objective.smoothing = 0.1 if strict else 0.0
         if recipe.weight_decay is None and recipe.optimizer in ("adamw", "muon"):
             recipe = dataclasses.replace(recipe, weight_decay=0.1 if strict else 0.01)
-        precision = recipe.precision or pick_precision(model, objective.task.classifies)
-        self.history = History(device=str(self.device), precision=precision)
+        self.history = History(device=str(self.device), precision=objective.precision)
         self.feed = Feed(objective.source, model, recipe, ranks, objective.like)
-        self.optimizer = make_optimizer(model, objective.helpers, self.rates, recipe, objective.inputs)
+        self.optimizer = make_optimizer(objective, self.rates, recipe)
         self.schedule = Schedule(self.optimizer, recipe)
         self.forward = forward_of(model, recipe.output, context)
         self.done, self.fraction = 0, 0.0  # steps of this epoch; share of the run
         self.ledger = Ledger(objective.task)
         self.best_merit, self.validation_seconds = -math.inf, 0.0
         self.random: dict[str, Any] | None = None
-        self.step = Step(objective, self.optimizer, context, precision, ranks)
+        self.step = Step(objective, self.optimizer, context, ranks)
         if state:
             with checkpoint.resuming(recipe.checkpoint):
                 self._resume(state)

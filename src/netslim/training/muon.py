@@ -15,6 +15,7 @@ from netslim.training.adam import LeanAdamW
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315  # the paper's: five rounds bring singular values to about 0.7 to 1.2
 _ROUNDS = 5
 _SIZE = 0.5  # of a step, as a root mean square in units of the rate; Adam's is about 0.25
+_LEAST_LOWERED = 64  # rows; smaller matrices are faster in float32, and large ones four times as slow
 _OVERHEAD = 0.2  # the most that it may add to a step's multiplications
 
 
@@ -35,13 +36,17 @@ def affordable(model: nn.Module, step_macs: float) -> set[Tensor]:
 
 
 class Muon(LeanAdamW):
-    """Muon for `matrices`, and AdamW for the other parameters."""
+    """Muon for `matrices`, and AdamW for the other parameters. If `lowered`, it may use bfloat16."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], betas: tuple[float, float], matrices: Collection[Tensor]
+        self,
+        groups: list[dict[str, Any]],
+        betas: tuple[float, float],
+        matrices: Collection[Tensor],
+        lowered: bool,
     ) -> None:
         super().__init__(groups, betas)
-        self.matrices = matrices
+        self.matrices, self.lowered = matrices, lowered
 
     @torch.no_grad()
     def step(self) -> None:
@@ -49,7 +54,9 @@ class Muon(LeanAdamW):
             for weight in group["params"]:
                 if weight in self.matrices and weight.grad is not None:
                     mean = self.state[weight]["mean"].lerp_(weight.grad, 1 - self.betas[0])
-                    direction = orthogonalised(weight.grad.lerp(mean, self.betas[0]).flatten(1))
+                    direction = weight.grad.lerp(mean, self.betas[0]).flatten(1)
+                    lowered = self.lowered and min(direction.shape) >= _LEAST_LOWERED
+                    direction = orthogonalised(direction.bfloat16() if lowered else direction)
                     size = _SIZE * group["lr"] * max(direction.shape) ** 0.5
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(direction.reshape(weight.shape), alpha=size)

@@ -1,6 +1,7 @@
 """What the loop minimises. This one fits labels; distillation extends it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from netslim.errors import NetslimError
 from netslim.training.augment import Augment
 from netslim.training.devices import first_float
 from netslim.training.losses import Task
+from netslim.training.precision import pick_precision
 from netslim.training.ranks import Ranks
 from netslim.training.recipe import Recipe
 from netslim.training.scoring import Forward, probe, scoring_batch_size, widened
@@ -57,6 +59,11 @@ class Objective:
         for source in (self.source, self.validation):
             self.task.check(None if source is None else source.labels)
         yield
+
+    @functools.cached_property
+    def precision(self) -> str:
+        chosen = self.recipe.precision
+        return chosen or pick_precision(self.model, self.inputs, self.result, self.task.classifies)
 
     def hesitates(self) -> bool:
         """Whether the outputs are as small as a new head's. Trained logits spread over several units."""

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from netslim.calls import Inputs
 from netslim.errors import NetslimError
 from netslim.graph.cost import count_macs
 from netslim.training.adam import LeanAdamW
 from netslim.training.muon import Muon, affordable
+from netslim.training.objective import Objective
 from netslim.training.rates import Rates
 from netslim.training.recipe import Recipe
 
@@ -26,16 +26,15 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def make_optimizer(
-    model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe, example: Inputs
-) -> Optimizer:
-    """The recipe's optimizer for the model, and for the `helpers` that its loss trains beside it."""
+def make_optimizer(objective: Objective, rates: Rates, recipe: Recipe) -> Optimizer:
+    """The recipe's optimizer for the model, and for the helpers that its loss trains beside it."""
+    model, helpers = objective.model, objective.helpers
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise NetslimError("The model has no parameter that requires a gradient. Call requires_grad_().")
     choice = recipe.optimizer
     if isinstance(choice, str):
-        return _builtin(model, helpers, rates, recipe, example)
+        return _builtin(objective, rates, recipe)
     if isinstance(choice, type):
         settings = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
         choice = functools.partial(choice, **{k: v for k, v in settings.items() if v is not None})
@@ -49,13 +48,11 @@ def make_optimizer(
     return optimizer
 
 
-def _builtin(
-    model: nn.Module, helpers: nn.Module, rates: Rates, recipe: Recipe, example: Inputs
-) -> Optimizer:
-    sgd = recipe.optimizer == "sgd"
+def _builtin(objective: Objective, rates: Rates, recipe: Recipe) -> Optimizer:
+    model, sgd = objective.model, recipe.optimizer == "sgd"
     rate = recipe.lr or (sgd and (0.03 if rates.new else 0.001))
     parameters = {p: rates.adam[name] for name, p in model.named_parameters() if p.requires_grad}
-    parameters |= dict.fromkeys(helpers.parameters(), 4e-3)
+    parameters |= dict.fromkeys(objective.helpers.parameters(), 4e-3)
     decay = recipe.weight_decay or 0.0
     groups = defaultdict(list)
     for parameter, default in parameters.items():
@@ -68,8 +65,9 @@ def _builtin(
         return torch.optim.SGD(listed, momentum=recipe.momentum, fused=fused and not _has_sparse(model))
     betas = (min(recipe.momentum, 0.999), 0.99)
     if fused and recipe.optimizer == "muon":
-        step_macs = 3 * count_macs(model, example) * recipe.batch_size * recipe.accumulate
-        return cast(Optimizer, Muon(listed, betas, affordable(model, step_macs)))
+        step_macs = 3 * count_macs(model, objective.inputs) * recipe.batch_size * recipe.accumulate
+        lowered = objective.precision == "bfloat16"
+        return cast(Optimizer, Muon(listed, betas, affordable(model, step_macs), lowered))
     if fused and (recipe.optimizer == "adamw" or not decay):
         return cast(Optimizer, LeanAdamW(listed, betas))
     return (torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW)(

@@ -15,6 +15,7 @@ from netslim.errors import NetslimError, brief
 from netslim.training.ledger import Figures
 from netslim.training.losses import penalty_of
 from netslim.training.objective import Example, Objective
+from netslim.training.precision import computing_in
 from netslim.training.ranks import Ranks
 from netslim.training.scoring import widened
 
@@ -22,7 +23,7 @@ from netslim.training.scoring import widened
 class _Measured(nn.Module):
     """The model with its loss, as one module, so that DistributedDataParallel sees all that is trained."""
 
-    def __init__(self, objective: Objective, context: Callable[[], Any], precision: str) -> None:
+    def __init__(self, objective: Objective, context: Callable[[], Any]) -> None:
         super().__init__()
         self.model, self.helpers, self.objective = objective.model, objective.helpers, objective
         self.context, self.penalty = context, penalty_of(objective.model, objective.recipe)
@@ -30,13 +31,10 @@ class _Measured(nn.Module):
         self.run: Callable[..., Any] = functools.partial(call, self.model)
         if objective.recipe.compile:
             self.run = torch.compile(self.run)
-        # Autocast's cache of weights would outlive a CUDA graph's capture.
-        lowered = functools.partial(torch.autocast, objective.like.device.type, torch.bfloat16, True, False)
-        self.autocast: Callable[[], Any] = lowered if precision == "bfloat16" else contextlib.nullcontext
 
     def forward(self, example: Example) -> tuple[Tensor, Figures]:
         objective = self.objective
-        with self.autocast(), self.context():
+        with computing_in(objective.precision, objective.like), self.context():
             result = self.run(example.inputs)
         outputs = widened(pick(result, objective.recipe.output))
         if self.first:  # some models end in softmax only in eval mode
@@ -56,15 +54,10 @@ class _Measured(nn.Module):
 
 class Step:
     def __init__(
-        self,
-        objective: Objective,
-        optimizer: Optimizer,
-        context: Callable[[], Any],
-        precision: str,
-        ranks: Ranks,
+        self, objective: Objective, optimizer: Optimizer, context: Callable[[], Any], ranks: Ranks
     ) -> None:
         self.model, self.recipe, self.optimizer = objective.model, objective.recipe, optimizer
-        self.measured: Any = _Measured(objective, context, precision)
+        self.measured: Any = _Measured(objective, context)
         self.parameters = [parameter for parameter in self.measured.parameters() if parameter.requires_grad]
         self.proven = False
         self.unsynced: Callable[[], Any] = contextlib.nullcontext
