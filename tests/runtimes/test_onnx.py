@@ -91,6 +91,23 @@ def test_both_converters_keep_names_and_a_free_length(converter, attending, sent
         runner(input_ids=batch["input_ids"])
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_residual_sum_is_not_fused_into_the_slow_layer_norm(int8, tmp_path, error):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    model, x = Block().eval(), torch.randn(8, 5, 32)
+    path = export(model, x, tmp_path / "m.onnx", int8=x if int8 else None, dynamic=False)
+    assert error(open_file(path)(x), model(x)) < (0.05 if int8 else 1e-5)
+    found = kernels(path)
+    assert (found["LayerNormalization"], found["SkipLayerNormalization"]) == (2, 0)
+
+
 def save_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

@@ -85,6 +85,18 @@ def name_layers(model: ModelProto) -> None:
         node.name = f"{layer}#{number}"
 
 
+def keep_norms_unfused(model: ModelProto) -> None:
+    """Spell a residual addition before a layer norm as Sum, which ONNX Runtime does not fuse with it.
+
+    On a CPU the fused SkipLayerNormalization takes five times as long as the two apart.
+    """
+    index = Index(model)
+    for node in index.nodes:
+        normed = any(reader.op_type == "LayerNormalization" for reader in index.readers[node.output[0]])
+        if node.op_type == "Add" and normed and index.constants.keys().isdisjoint(node.input):
+            node.op_type = "Sum"
+
+
 def fold(model: ModelProto, scratch: Path) -> ModelProto:
     """Fold constants and remove idle nodes, with ONNX Runtime's passes that keep to standard operators."""
     session(

@@ -85,6 +85,7 @@ def by_exporting(flat: Flat, path: Path) -> None:
 def _finish(model: onnx.ModelProto, flat: Flat, path: Path) -> None:
     onnx_graph.name_layers(model)
     model = onnx_graph.fold(model, path)
+    onnx_graph.keep_norms_unfused(model)
     ports = (*model.graph.input, *model.graph.output)
     results: Any = flat.module.graph.output_node().args[0]
     known = [*(x.shape for x in flat.example), *(node.meta.get("sizes") for node in results)]
