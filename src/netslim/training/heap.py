@@ -28,7 +28,7 @@ def retained() -> Iterator[None]:
     if tuned or platform.libc_ver()[0] != "glibc" or not _inside.acquire(blocking=False):
         yield
         return
-    mallopt = ctypes.CDLL(None).mallopt
+    mallopt, began = ctypes.CDLL(None).mallopt, time.process_time()
     mallopt(_MMAP_THRESHOLD, _LARGEST)
     mallopt(_TRIM_THRESHOLD, 2**31 - 1)
     try:
@@ -36,6 +36,7 @@ def retained() -> Iterator[None]:
     finally:
         mallopt(_TRIM_THRESHOLD, 2 * _LARGEST)
         _inside.release()
+        _trim_after(began)  # kernels cached meanwhile pin the heap's top, and gigabytes under it
 
 
 def trimmed(items: Iterable[Item]) -> Iterator[Item]:
@@ -46,6 +47,12 @@ def trimmed(items: Iterable[Item]) -> Iterator[Item]:
     last = time.process_time()
     for item in items:
         yield item
-        if time.process_time() - last > 2 and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-            last = time.process_time()
+        last = _trim_after(last)
+
+
+def _trim_after(last: float) -> float:
+    """Give freed pages back if some seconds of work have passed since `last`. Returns the new `last`."""
+    if time.process_time() - last < 2 or platform.libc_ver()[0] != "glibc":
+        return last
+    ctypes.CDLL(None).malloc_trim(0)
+    return time.process_time()
