@@ -25,7 +25,7 @@ from netslim.runtimes.calibration import learned_ranges, weighted_layers
 from netslim.runtimes.equalize import equalize
 from netslim.runtimes.flat import Flat, flatten
 from netslim.runtimes.int8 import calibration_batches, to_int8
-from netslim.runtimes.simulation import rank_layers
+from netslim.runtimes.simulation import rank_layers, without_strays
 from netslim.runtimes.targets import Runtime, open_file, runtime_of
 from netslim.runtimes.verify import convert
 
@@ -89,7 +89,8 @@ def export(
             _convert_freely(flat, dynamic, runtime, plain)
             if source is not None:
                 rank = functools.partial(rank_layers, network, batches) if keep_float == "auto" else None
-                quantized = to_int8(plain, draft, batches, kept, rank)
+                calm = functools.partial(without_strays, network, batches)
+                quantized = to_int8(plain, draft, batches, kept, calm, rank)
         preprocessing = (
             source.preprocessing if source is not None and source.preprocessing else record_of(model)
         )

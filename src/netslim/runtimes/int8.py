@@ -10,13 +10,14 @@ from netslim.data import Source
 from netslim.errors import NetslimError, brief
 from netslim.files import raise_if_full
 from netslim.runtimes.calibration import Recipe
-from netslim.runtimes.runner import leaves
+from netslim.runtimes.runner import Runner, leaves
 from netslim.runtimes.silence import silenced
 from netslim.runtimes.targets import open_file, runtime_of
 from netslim.runtimes.verify import Agreement, agreement
 
 _COMPARED = 64  # samples; each costs a float and an int8 pass
 _COMPARED_BATCHES = 11  # large inputs come in small batches, and get half as many
+_ROUGH = 0.05  # the relative error from which stray samples are looked for
 _VALUES_PER_BATCH = 2**19  # of the input; calibration holds all of a batch's activations at once
 
 
@@ -42,12 +43,15 @@ def to_int8(
     path: Path,
     batches: Sequence[Inputs],
     keep_float: Collection[str] = (),
+    without_strays: Callable[[], Sequence[Inputs] | None] | None = None,
     rank_layers: Callable[[], list[str]] | None = None,
 ) -> Quantized:
-    """Quantize `source`. If the result is poor, `rank_layers` tells which layers to leave in float first."""
+    """Quantize `source`. If the result is far from float, two remedies are tried and kept where they help.
+
+    `without_strays` gives calmer batches to calibrate on, and `rank_layers` the layers to leave in float.
+    """
     runtime, original = runtime_of(source), open_file(source)
     arranged = [original.arrange(leaves(batch)) for batch in batches]
-    feeds = [feed for arrays in arranged for feed in original.feeds(arrays)]
     compared = arranged[: min(max(_COMPARED // len(arranged[0][0]), 1), _COMPARED_BATCHES)]
     expected = [original.compute(arrays) for arrays in compared]
     notes = original.notes
@@ -58,7 +62,8 @@ def to_int8(
             "Leave out keep_float, and fine-tune with QuantizationAware if accuracy falls."
         )
 
-    def attempt(kept: Collection[str], draft: Path) -> Quantized:
+    def attempt(kept: Collection[str], data: Sequence[Inputs], draft: Path) -> Quantized:
+        feeds = [feed for batch in data for feed in original.feeds(original.arrange(leaves(batch)))]
         try:
             with silenced():
                 runtime.backend.quantize(source, draft, Recipe(feeds, kept, notes.get("ranges", {}), dynamic))
@@ -71,23 +76,36 @@ def to_int8(
                 f"{path.name} was not written: {runtime.name} cannot quantize the model: {brief(error)}. "
                 "Export it in float, or choose another format."
             ) from error
+        return Quantized("dynamic" if dynamic else "static", list(kept), measured(runner))
+
+    def measured(runner: Runner) -> Agreement:
         # The format holds log-probabilities down to -16 only, where they have stopped mattering.
         floors = [-255 / 16 if (p.scale, p.zero_point) == (1 / 16, 127) else None for p in runner.outputs]
         wanted = ([x if f is None else x.clip(f) for x, f in zip(xs, floors, strict=True)] for xs in expected)
-        return Quantized(
-            "dynamic" if dynamic else "static", list(kept), agreement(wanted, map(runner.compute, compared))
-        )
+        return agreement(wanted, map(runner.compute, compared))
 
-    result = attempt(keep_float, path)
+    def better(best: Quantized, kept: Collection[str], data: Sequence[Inputs]) -> Quantized:
+        """A new attempt if it is clearly closer to float, which pays for clipped samples or float layers."""
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            trial = attempt(kept, data, Path(folder, path.name))
+            if not trial.agreement.error < 0.8 * best.agreement.error:
+                return best
+            for file in Path(folder).iterdir():
+                file.replace(path.with_name(file.name))
+        return trial
+
+    result = attempt(keep_float, batches, path)
+    if without_strays and not dynamic and result.agreement.error > _ROUGH and (calm := without_strays()):
+        # The strays may be the samples that matter, so they all take part in the comparison.
+        expected += map(original.compute, arranged[len(compared) :])
+        compared = arranged
+        first = dataclasses.replace(result, agreement=measured(open_file(path)))
+        result = better(first, keep_float, calm)
+        batches = batches if result is first else calm
     ranked = rank_layers() if rank_layers and result.agreement.poor and not notes.get("ranges") else []
     count = 1
     while ranked and result.agreement.poor and count <= max(len(ranked) // 2, 1) and not runtime.full_integer:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            trial = attempt(ranked[:count], Path(folder, path.name))
-            if trial.agreement.error < 0.8 * result.agreement.error:  # worth the time that float layers cost
-                result = trial
-                for file in Path(folder).iterdir():
-                    file.replace(path.with_name(file.name))
+        result = better(result, ranked[:count], batches)
         count *= 2
     refuse_collapse(path, result.agreement, ranked)
     return result

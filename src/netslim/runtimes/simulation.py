@@ -1,12 +1,14 @@
-"""Int8 rounding imitated in PyTorch, to find the layers that it hurts."""
+"""Int8 rounding imitated in PyTorch, to find the layers that it hurts and the samples that mislead it."""
 
+import contextlib
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from netslim.calls import Inputs, call, evaluating, move_to, seeded, tensors
+from netslim.calls import Inputs, batch_size, call, evaluating, map_tensors, move_to, seeded, tensors
 from netslim.data import as_source
 from netslim.graph import Network
 from netslim.runtimes.calibration import (
@@ -19,6 +21,8 @@ from netslim.runtimes.calibration import (
 from netslim.runtimes.int8 import calibration_batches
 from netslim.runtimes.runner import array_of
 from netslim.runtimes.verify import agreement
+
+_STRAY = 2.0  # times the peak that nine samples in ten stay under
 
 
 def rounded_activation(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -57,6 +61,32 @@ def _sensitivity(model: nn.Module, batches: Sequence[Inputs]) -> dict[str, float
             with layer.register_forward_hook(in_int8):
                 errors[name] = agreement(expected, outputs()).error
     return dict(sorted(errors.items(), key=lambda item: -item[1]))
+
+
+def without_strays(model: nn.Module, batches: Sequence[Inputs]) -> list[Inputs] | None:
+    """The batches without the few samples that drive a layer far beyond the rest; None if there are none.
+
+    One such sample can stretch a range twentyfold, and leave all others a handful of levels.
+    """
+    peaks: dict[nn.Module, list[Tensor]] = {layer: [] for layer in weighted_layers(model).values()}
+    sizes = [batch_size(batch) for batch in batches]
+
+    def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        peaks[layer].append(inputs[0].abs().reshape(len(inputs[0]), -1).amax(1).float().cpu())
+
+    with evaluating(model), contextlib.ExitStack() as stack:
+        for layer in peaks:
+            stack.enter_context(layer.register_forward_pre_hook(watch))
+        for batch in batches:
+            call(model, map_tensors(torch.clone, move_to(model, batch)))
+    usual = torch.ones(sum(sizes), dtype=torch.bool)
+    for seen in peaks.values():
+        if list(map(len, seen)) == sizes:  # called once a batch, with a row for each sample
+            usual &= (peak := torch.cat(seen)) <= _STRAY * peak.quantile(0.9)
+    if usual.all() or usual.float().mean() < 0.5:
+        return None
+    parts = zip(batches, usual.split(sizes), strict=True)
+    return [map_tensors(operator.itemgetter(rows), batch) for batch, rows in parts if rows.any()]
 
 
 def apply_with(layer: Any, x: Tensor, weight: Tensor) -> Tensor:

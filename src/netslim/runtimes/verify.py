@@ -125,7 +125,7 @@ class Agreement:
 
     @property
     def poor(self) -> bool:
-        return self.collapsed or (self.error > 0.1 and (self.top1 is None or self.top1 < 90))
+        return self.collapsed or self.error > (0.1 if self.top1 is None or self.top1 < 90 else 0.25)
 
     def __str__(self) -> str:
         same = "" if self.top1 is None else f"{self.top1:.1f}% the same predictions, "
