@@ -110,7 +110,8 @@ def test_tables_of_files_in_a_folder_with_splits(tmp_path):
     ],
 )
 def test_tables_of_numbers(tmp_path, text):
-    inputs, labels, _ = read(tmp_path, text)
+    inputs, labels, _, columns = read(tmp_path, text)
+    assert columns == ["a", "b"]
     assert (inputs.tolist(), labels) == ([[1.125, 1200], [-0.5, 7]], [0, 1])
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from netslim.calls import tensors
-from netslim.data import events, images, keys, paths, probe, splits
+from netslim.data import events, images, keys, paths, probe, splits, tables
 from netslim.data.arrays import Arrays, as_tensors
 from netslim.data.collate import Collate
 from netslim.data.datasets import Cached, Indexed, Listed, Stream, is_batch, unbatch
@@ -25,6 +25,8 @@ from netslim.data.transforms import repeats, same, transformed
 from netslim.errors import NetslimError, brief
 
 CACHE_BYTES = 2**30
+
+_KEPT_WITH_TRANSFORM = ("classes", "class_ids", "columns", "tokenizer")
 
 
 def as_source(
@@ -57,6 +59,11 @@ def as_source(
     collate = Collate(name, decoding, probe.argument_names(model), probe.arity(model), transform)
     with probe.private_random():
         try:
+            if _is_array(data) and hasattr(data, "columns"):
+                data = _from_frame(data, collate)
+            if isinstance(data, Raw) and data.columns:
+                data = tables.in_known_order(data, record.get("columns"), name, learning)
+                record |= {"columns": data.columns}
             source = _open(data, collate)
             head = _head(source)
         except NetslimError:
@@ -67,7 +74,7 @@ def as_source(
                 "Check the data set, and that a transform takes one sample's inputs."
             ) from error
         if transform and not _raw_pixels(head.inputs):
-            kept = {key: record[key] for key in ("classes", "class_ids", "tokenizer") if key in record}
+            kept = {key: record[key] for key in _KEPT_WITH_TRANSFORM if key in record}
             record = kept | {"transform": " ".join(repr(transform).split())}
         return prepare(source, head, model, record, learning and name == "the data", learning)
 
@@ -119,8 +126,6 @@ def _open(data: Any, collate: Collate) -> Source:
         return _from_parts(data, collate)
     if isinstance(data, torch_data.DataLoader):
         return _from_loader(data, collate)
-    if _is_array(data) and hasattr(data, "columns"):
-        return _from_frame(data, collate)
     if isinstance(data, Mapping) or _is_array(data) or _is_pair(data):
         return _from_parts(Raw(*collate.separate(data)), collate)
     if isinstance(data, Iterator):
@@ -168,11 +173,13 @@ def _refuse_empty(empty: bool, name: str) -> None:
         raise NetslimError(f"There are no samples in {name}. Give at least one.")
 
 
-def _from_frame(frame: Any, collate: Collate) -> Source:
+def _from_frame(frame: Any, collate: Collate) -> Raw:
     """A pandas table: a column of labels, and either text or one vector of numbers a row."""
     columns, labels = collate.separate(dict(frame.items()))
-    textual = any(map(_is_listed, columns.values()))
-    return _from_parts(Raw(columns if textual else frame[list(columns)], labels), collate)
+    if any(map(_is_listed, columns.values())):
+        return Raw(columns, labels)
+    headed = all(isinstance(heading, str) for heading in columns)
+    return Raw(frame[list(columns)], labels, columns=list(columns) if headed else None)
 
 
 def _from_parts(raw: Raw, collate: Collate) -> Source:

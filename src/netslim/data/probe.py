@@ -27,6 +27,7 @@ _SOUND: dict[str, Callable[[Any], bool]] = {
     "crop": lambda share: share > 0.05,
     "interpolation": lambda name: str(name).upper() in Image.Resampling.__members__,
     "classes": lambda names: names is None or all(isinstance(name, str) for name in names),
+    "columns": lambda names: isinstance(names, list) and all(isinstance(name, str) for name in names),
 }
 """People edit records by hand, in a model's attribute or in the file beside an export."""
 

@@ -28,6 +28,8 @@ class Raw(NamedTuple):
     labels: Any = None
     classes: list[str] | None = None
     """For numeric labels, their names. For labels that are names, more classes that other splits have."""
+    columns: list[str] | None = None
+    """The headings of a table of numbers."""
 
 
 class Source(abc.ABC):

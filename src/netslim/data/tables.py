@@ -52,10 +52,28 @@ def read_table(path: Path, split: str = "") -> Raw:
         labels = _numbers(labels, rows, path, "label", comma)
     if features:
         values = [np.array(_numbers(columns[name], rows, path, "value", comma)) for name in features]
-        return Raw(np.stack(values, 1), labels)
+        return Raw(np.stack(values, 1), labels, columns=features)
     parts = [columns[name] for name in inputs]
     items: list[Any] = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
     return Raw(_locate(items, rows, path) if files else items, labels)
+
+
+def in_known_order(table: Raw, known: list[str] | None, name: str, learning: bool) -> Raw:
+    """A table of numbers with its columns in the order that the model knows. Learning may change them."""
+    ours, theirs = ([fold(heading) for heading in each or ()] for each in (table.columns, known))
+    if not theirs or ours == theirs:
+        return table
+    if sorted(ours) == sorted(set(theirs)):
+        return table._replace(
+            inputs=np.asarray(table.inputs)[:, list(map(ours.index, theirs))], columns=known
+        )
+    if not learning:
+        odd = sorted({*ours} ^ {*theirs}) or ours
+        raise NetslimError(
+            f"The columns of {name} differ from those that the model was trained on, in {some(odd)}. "
+            f"Head them {some(known or [])}, in any order."
+        )
+    return table
 
 
 def lists_images(path: Path) -> bool:
