@@ -6,7 +6,7 @@ from torch import nn
 
 import netslim
 from netslim import graph
-from netslim.training.precision import computing_in
+from netslim.training.precision import Computing
 
 native = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the CPU has no bfloat16")
 
@@ -65,7 +65,7 @@ def test_attention_keeps_its_values_and_gradients(captured):
     x = torch.randn(3, 5, 8)
     model = graph.capture(Attending(), x) if captured else Attending()
     twin = copy.deepcopy(model)
-    with computing_in("bfloat16", x):
+    with Computing("bfloat16", x)():
         lowered = twin(x)
     exact = model(x)
     for outputs in (lowered, exact):

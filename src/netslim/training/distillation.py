@@ -20,7 +20,7 @@ from netslim.training.fitting import fit
 from netslim.training.history import History
 from netslim.training.losses import Task
 from netslim.training.objective import Example, Objective
-from netslim.training.precision import computing_in, pick_precision
+from netslim.training.precision import Computing, pick_precision
 from netslim.training.ranks import Ranks, unwrapped
 from netslim.training.recipe import Recipe, check_number, recipe_for
 from netslim.training.scoring import Forward, Model, probe, running, scoring_batch_size
@@ -171,8 +171,9 @@ class Distillation(Objective):
         inputs = send(self.source.head(recipe.batch_size).inputs, self.like)
         outputs, *features = self._ask(inputs, exact=True)
         self._meet(outputs)
-        self.teacher_precision = self._precision_of(teacher.model)
-        question = (names, recipe.output, device, self.teacher_precision)
+        precision = self._precision_of(teacher.model)
+        self.computing = Computing(precision, self.like)
+        question = (names, recipe.output, device, precision)
         self.answers = Answers(None) if recipe.augment else teacher.answers(self.source, question)
         if names:
             with evaluating(self.model):
@@ -192,7 +193,7 @@ class Distillation(Objective):
         return pick_precision(teacher, inputs, result, self.task.classifies)
 
     def _ask(self, inputs: Inputs, exact: bool = False) -> tuple[Tensor, ...]:
-        with torch.no_grad(), computing_in("float32" if exact else self.teacher_precision, self.like):
+        with torch.no_grad(), contextlib.nullcontext() if exact else self.computing():
             outputs = self.forward(map_tensors(torch.clone, inputs))
         return tuple(send(answer, self.outputs) for answer in (outputs, *self.teacher_taps))
 

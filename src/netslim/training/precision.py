@@ -23,7 +23,7 @@ def pick_precision(model: nn.Module, probe: Inputs, expected: Any, classifies: b
     """bfloat16 where it is faster and the result on `probe` bears it. Regression needs more digits."""
     like = first_float(model)
     suits = classifies and like.dtype == torch.float32 and _pays(model, like)
-    if suits and agrees(model, probe, expected, computing_in("bfloat16", like), 0.1):
+    if suits and agrees(model, probe, expected, Computing("bfloat16", like)(), 0.1):
         return "bfloat16"
     return str(like.dtype).removeprefix("torch.")
 
@@ -40,24 +40,34 @@ def _pays(model: nn.Module, like: Tensor) -> bool:
     return like.is_cpu and native and not depthwise
 
 
-@contextlib.contextmanager
-def computing_in(precision: str, like: Tensor) -> Iterator[None]:
-    """The context to call a model in, whose weights are where `like` is."""
-    if precision != "bfloat16":
-        yield
-        return
-    # Autocast's cache of weights would outlive a CUDA graph's capture.
-    autocast = torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False)
-    with autocast, _WideAttention() if like.is_cpu else contextlib.nullcontext():
-        yield
+class Computing:
+    """Gives the context to call one model in, whose weights are where `like` is."""
+
+    def __init__(self, precision: str, like: Tensor) -> None:
+        self.lowered, self.device, self.may_attend = precision == "bfloat16", like.device, like.is_cpu
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        if not self.lowered:
+            yield
+            return
+        # Autocast's cache of weights would outlive a CUDA graph's capture.
+        autocast = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        attention = _WideAttention()
+        with autocast, attention if self.may_attend else contextlib.nullcontext():
+            yield
+        self.may_attend = attention.met  # watching every call costs a deep network 2%
 
 
 class _WideAttention(TorchFunctionMode):
     """Attention in float32. A CPU's bfloat16 kernel takes a third of a step on short sequences."""
 
+    met = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _ATTENTION:
             return func(*args, **(kwargs or {}))
+        self.met = True
         args, kwargs = map_tensors(lambda x: x.float() if x.is_floating_point() else x, (args, kwargs or {}))
         with torch.autocast("cpu", enabled=False):
             return func(*args, **kwargs).bfloat16()

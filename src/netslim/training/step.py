@@ -15,7 +15,7 @@ from netslim.errors import NetslimError, brief
 from netslim.training.ledger import Figures
 from netslim.training.losses import penalty_of
 from netslim.training.objective import Example, Objective
-from netslim.training.precision import computing_in
+from netslim.training.precision import Computing
 from netslim.training.ranks import Ranks
 from netslim.training.scoring import widened
 
@@ -27,14 +27,14 @@ class _Measured(nn.Module):
         super().__init__()
         self.model, self.helpers, self.objective = objective.model, objective.helpers, objective
         self.context, self.penalty = context, penalty_of(objective.model, objective.recipe)
-        self.first = True
+        self.first, self.computing = True, Computing(objective.precision, objective.like)
         self.run: Callable[..., Any] = functools.partial(call, self.model)
         if objective.recipe.compile:
             self.run = torch.compile(self.run)
 
     def forward(self, example: Example) -> tuple[Tensor, Figures]:
         objective = self.objective
-        with computing_in(objective.precision, objective.like), self.context():
+        with self.computing(), self.context():
             result = self.run(example.inputs)
         outputs = widened(pick(result, objective.recipe.output))
         if self.first:  # some models end in softmax only in eval mode
