@@ -15,7 +15,7 @@ from netslim.training.adam import LeanAdamW
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315  # the paper's: five rounds bring singular values to about 0.7 to 1.2
 _ROUNDS = 5
 _SIZE = 0.5  # of a step, as a root mean square in units of the rate; Adam's is about 0.25
-_LEAST_LOWERED = 64  # rows; smaller matrices are faster in float32, and large ones four times as slow
+_LEAST_LOWERED = 64  # rows; bfloat16 is slower below this, and up to four times as fast above
 _OVERHEAD = 0.2  # the most that it may add to a step's multiplications
 
 
