@@ -34,6 +34,13 @@ class Offset(nn.Module):
         return (x + 1000) - 1000
 
 
+class Viewing(nn.Module):
+    """Fails on channels-last tensors unless they are copied."""
+
+    def forward(self, x):
+        return x.view(len(x), 128)
+
+
 class Attending(nn.Module):
     def __init__(self):
         super().__init__()
@@ -53,8 +60,9 @@ class Attending(nn.Module):
         (nn.Conv2d(8, 8, 3, padding=1, groups=8), "float32"),
         (ThroughNumpy(), "float32"),
         (Offset(), "float32"),
+        (Viewing(), "bfloat16"),
     ],
-    ids=["plain", "depthwise", "numpy", "needs digits"],
+    ids=["plain", "depthwise", "numpy", "needs digits", "view"],
 )
 def test_bfloat16_is_chosen_only_where_it_pays_and_works(middle, expected):
     assert netslim.train(wide(middle), signs(), 1, device="cpu").precision == expected
@@ -75,7 +83,9 @@ def test_attention_keeps_its_values_and_gradients(captured):
     torch.testing.assert_close(twin.project.weight.grad, model.project.weight.grad, atol=0.2, rtol=0.02)
 
 
-@pytest.mark.parametrize("middle", [nn.Identity(), Offset()], ids=["plain", "needs digits"])
+@pytest.mark.parametrize(
+    "middle", [nn.Identity(), Offset(), Viewing()], ids=["plain", "needs digits", "view"]
+)
 def test_a_student_in_bfloat16_learns_what_the_teacher_knows_in_float32(middle):
     teacher, student, (x, y) = wide(middle), wide(), signs(1280)
     netslim.train(teacher, (x, y), 2, precision="float32")

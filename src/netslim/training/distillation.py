@@ -18,6 +18,7 @@ from netslim.training.clock import Clock
 from netslim.training.features import LAST, Match, tapped
 from netslim.training.fitting import fit
 from netslim.training.history import History
+from netslim.training.layout import CopyingViews
 from netslim.training.losses import Task
 from netslim.training.objective import Example, Objective
 from netslim.training.precision import Computing, pick_precision
@@ -189,7 +190,8 @@ class Distillation(Objective):
         """Beside a student in bfloat16, a float32 teacher would take most of each step."""
         if self.precision != "bfloat16" or not isinstance(teacher, nn.Module):
             return "float32"
-        inputs, _, result = probe(teacher, self.source)
+        with CopyingViews():  # it is channels-last by now
+            inputs, _, result = probe(teacher, self.source)
         return pick_precision(teacher, inputs, result, self.task.classifies)
 
     def _ask(self, inputs: Inputs, exact: bool = False) -> tuple[Tensor, ...]:

@@ -51,7 +51,7 @@ def channels_last(model: Any, probe: Inputs, expected: Any) -> Iterator[Callable
     try:
         for weight in weights:
             weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight.data)
-        if not agrees(model, probe, expected, CopyingViews(), 0.02):
+        if not agrees(model, probe, expected, contextlib.nullcontext(), 0.02):
             restore()
         yield CopyingViews if weights else contextlib.nullcontext
     finally:
@@ -75,7 +75,7 @@ def agrees(
 ) -> bool:
     """Whether the model runs in `context`, and gives the `expected` result to this relative error."""
     try:
-        with evaluating(model), private_random(), context:
+        with evaluating(model), private_random(), context, CopyingViews():
             outputs = call(model, map_tensors(torch.clone, probe))
         pairs = zip(tensors(outputs), tensors(expected), strict=True)
         return all((new.float() - old.float()).norm() <= tolerance * old.float().norm() for new, old in pairs)
