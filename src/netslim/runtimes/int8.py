@@ -10,7 +10,7 @@ from netslim.data import Source
 from netslim.errors import NetslimError, brief
 from netslim.files import raise_if_full
 from netslim.runtimes.calibration import Recipe
-from netslim.runtimes.runner import Runner, leaves
+from netslim.runtimes.runner import Arrays, Runner, leaves
 from netslim.runtimes.silence import silenced
 from netslim.runtimes.targets import open_file, runtime_of
 from netslim.runtimes.verify import Agreement, agreement
@@ -62,8 +62,8 @@ def to_int8(
             "Leave out keep_float, and fine-tune with QuantizationAware if accuracy falls."
         )
 
-    def attempt(kept: Collection[str], data: Sequence[Inputs], draft: Path) -> Quantized:
-        feeds = [feed for batch in data for feed in original.feeds(original.arrange(leaves(batch)))]
+    def attempt(kept: Collection[str], data: Sequence[Arrays], draft: Path) -> Quantized:
+        feeds = [feed for arrays in data for feed in original.feeds(arrays)]
         try:
             with silenced():
                 runtime.backend.quantize(source, draft, Recipe(feeds, kept, notes.get("ranges", {}), dynamic))
@@ -84,7 +84,7 @@ def to_int8(
         wanted = ([x if f is None else x.clip(f) for x, f in zip(xs, floors, strict=True)] for xs in expected)
         return agreement(wanted, map(runner.compute, compared))
 
-    def better(best: Quantized, kept: Collection[str], data: Sequence[Inputs]) -> Quantized:
+    def better(best: Quantized, kept: Collection[str], data: Sequence[Arrays]) -> Quantized:
         """A new attempt if it is clearly closer to float, which pays for clipped samples or float layers."""
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             trial = attempt(kept, data, Path(folder, path.name))
@@ -94,18 +94,19 @@ def to_int8(
                 file.replace(path.with_name(file.name))
         return trial
 
-    result = attempt(keep_float, batches, path)
+    result, calibrating = attempt(keep_float, arranged, path), arranged
     if without_strays and not dynamic and result.agreement.error > _ROUGH and (calm := without_strays()):
         # The strays may be the samples that matter, so they all take part in the comparison.
         expected += map(original.compute, arranged[len(compared) :])
         compared = arranged
         first = dataclasses.replace(result, agreement=measured(open_file(path)))
-        result = better(first, keep_float, calm)
-        batches = batches if result is first else calm
+        calmer = [original.arrange(leaves(batch)) for batch in calm]
+        result = better(first, keep_float, calmer)
+        calibrating = arranged if result is first else calmer
     ranked = rank_layers() if rank_layers and result.agreement.poor and not notes.get("ranges") else []
     count = 1
     while ranked and result.agreement.poor and count <= max(len(ranked) // 2, 1) and not runtime.full_integer:
-        result = better(result, ranked[:count], batches)
+        result = better(result, ranked[:count], calibrating)
         count *= 2
     refuse_collapse(path, result.agreement, ranked)
     return result

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from netslim.calls import Inputs, batch_size, call, evaluating, map_tensors, move_to, seeded, tensors
 from netslim.data import as_source
+from netslim.data.probe import run
 from netslim.graph import Network
 from netslim.runtimes.calibration import (
     INT8_CONVOLUTIONS,
@@ -74,11 +75,11 @@ def without_strays(model: nn.Module, batches: Sequence[Inputs]) -> list[Inputs] 
     def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         peaks[layer].append(inputs[0].abs().reshape(len(inputs[0]), -1).amax(1).float().cpu())
 
-    with evaluating(model), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         for layer in peaks:
             stack.enter_context(layer.register_forward_pre_hook(watch))
         for batch in batches:
-            call(model, map_tensors(torch.clone, move_to(model, batch)))
+            run(model, batch)
     usual = torch.ones(sum(sizes), dtype=torch.bool)
     for seen in peaks.values():
         if list(map(len, seen)) == sizes:  # called once a batch, with a row for each sample

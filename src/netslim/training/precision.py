@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from netslim.calls import Inputs, map_tensors
+from netslim.graph.cost import count_parameters
 from netslim.training.devices import first_float
 from netslim.training.layout import agrees
 
@@ -29,7 +30,7 @@ def pick_precision(model: nn.Module, probe: Inputs, expected: Any, classifies: b
 
 
 def _pays(model: nn.Module, like: Tensor) -> bool:
-    if sum(parameter.numel() for parameter in model.parameters()) < _LEAST_WEIGHTS:
+    if count_parameters(model) < _LEAST_WEIGHTS:
         return False
     if like.is_cuda:
         return torch.cuda.is_bf16_supported(including_emulation=False)
